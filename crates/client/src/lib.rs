@@ -1,0 +1,1 @@
+//! The command-line client: kubeconfigs, manifests, and the Kubernetes API over HTTPS.

@@ -1,0 +1,1 @@
+//! The kind registry: names, scope, defaults, validation and columns.

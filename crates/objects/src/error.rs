@@ -1,0 +1,214 @@
+//! The one error that crosses service boundaries. It has the shape of a Kubernetes `Status`.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+/// Declares each reason beside its HTTP code, so that the two cannot drift apart.
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $name:ident = $code:literal,)*) => {
+        /// Why a request failed, in Kubernetes' words.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Reason { $($(#[$doc])* $name,)* }
+
+        impl Reason {
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$name => stringify!($name),)* }
+            }
+
+            pub fn http_code(self) -> u16 {
+                match self { $(Self::$name => $code,)* }
+            }
+
+            pub fn from_name(name: &str) -> Option<Self> {
+                match name { $(stringify!($name) => Some(Self::$name),)* _ => None }
+            }
+        }
+    };
+}
+
+reasons! {
+    BadRequest = 400,
+    Unauthorized = 401,
+    Forbidden = 403,
+    NotFound = 404,
+    MethodNotAllowed = 405,
+    NotAcceptable = 406,
+    AlreadyExists = 409,
+    Conflict = 409,
+    /// The write carried the fence of a leader whose term has ended.
+    NotLeader = 409,
+    /// The store's history no longer reaches back to the version asked for.
+    Expired = 410,
+    RequestEntityTooLarge = 413,
+    UnsupportedMediaType = 415,
+    Invalid = 422,
+    TooManyRequests = 429,
+    InternalError = 500,
+    ServiceUnavailable = 503,
+    Timeout = 504,
+}
+
+/// Enough to mend a manifest. More would outgrow the gRPC trailer that carries the error.
+const MAX_CAUSES: usize = 12;
+const MAX_MESSAGE_BYTES: usize = 2048;
+const MAX_DETAIL_BYTES: usize = 400;
+
+/// A refused or failed request.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    pub reason: Reason,
+    pub message: String,
+    /// The kind or resource of the object concerned, or empty.
+    pub kind: String,
+    /// The name of the object concerned, or empty.
+    pub name: String,
+    pub causes: Vec<Cause>,
+}
+
+impl ApiError {
+    pub fn new(reason: Reason, message: impl Display) -> Self {
+        let message = shortened(message.to_string(), MAX_MESSAGE_BYTES);
+        Self { reason, message, kind: String::new(), name: String::new(), causes: Vec::new() }
+    }
+
+    /// Names the object that the error is about.
+    pub fn about(self, kind: &str, name: &str) -> Self {
+        Self { kind: shortened(kind.into(), MAX_DETAIL_BYTES), name: shortened(name.into(), MAX_DETAIL_BYTES), ..self }
+    }
+
+    pub fn bad_request(message: impl Display) -> Self {
+        Self::new(Reason::BadRequest, message)
+    }
+
+    pub fn internal(message: impl Display) -> Self {
+        Self::new(Reason::InternalError, message)
+    }
+
+    pub fn unavailable(message: impl Display) -> Self {
+        Self::new(Reason::ServiceUnavailable, message)
+    }
+
+    pub fn not_found(resource: &str, name: &str) -> Self {
+        Self::new(Reason::NotFound, format_args!("{resource} {name:?} not found")).about(resource, name)
+    }
+
+    pub fn already_exists(resource: &str, name: &str) -> Self {
+        Self::new(Reason::AlreadyExists, format_args!("{resource} {name:?} already exists")).about(resource, name)
+    }
+
+    pub fn conflict(resource: &str, name: &str, why: impl Display) -> Self {
+        let message = format!("Operation cannot be fulfilled on {resource} {name:?}: {why}");
+        Self::new(Reason::Conflict, message).about(resource, name)
+    }
+
+    pub fn forbidden(resource: &str, name: &str, why: impl Display) -> Self {
+        let subject = if name.is_empty() { resource.to_owned() } else { format!("{resource} {name:?}") };
+        Self::new(Reason::Forbidden, format_args!("{subject} is forbidden: {why}")).about(resource, name)
+    }
+
+    pub fn invalid(kind: &str, name: &str, mut causes: Vec<Cause>) -> Self {
+        let left_out = causes.len().saturating_sub(MAX_CAUSES);
+        causes.truncate(MAX_CAUSES);
+        let mut faults: Vec<_> = causes.iter().map(|cause| format!("{}: {}", cause.field, cause.message)).collect();
+        if left_out > 0 {
+            faults.push(format!("and {left_out} more"));
+        }
+        let faults = if faults.len() == 1 { faults.join("") } else { format!("[{}]", faults.join(", ")) };
+        Self {
+            causes,
+            ..Self::new(Reason::Invalid, format_args!("{kind} {name:?} is invalid: {faults}")).about(kind, name)
+        }
+    }
+
+    /// Whether the same request may succeed later. After most of these, a write may also have happened already.
+    pub fn is_transient(&self) -> bool {
+        matches!(self.reason, Reason::ServiceUnavailable | Reason::Timeout | Reason::TooManyRequests)
+    }
+}
+
+/// One fault in one field. It serializes as an entry of a `Status`'s `details.causes`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cause {
+    pub reason: String,
+    pub field: String,
+    pub message: String,
+}
+
+impl Cause {
+    pub fn new(reason: &str, field: impl Display, message: impl Display) -> Self {
+        Self {
+            reason: reason.into(),
+            field: shortened(field.to_string(), MAX_DETAIL_BYTES),
+            message: shortened(message.to_string(), MAX_DETAIL_BYTES),
+        }
+    }
+
+    /// `why` may be empty.
+    pub fn required(field: impl Display, why: &str) -> Self {
+        let separator = if why.is_empty() { "" } else { ": " };
+        Self::new("FieldValueRequired", field, format_args!("Required value{separator}{why}"))
+    }
+
+    pub fn invalid(field: impl Display, value: impl Serialize, why: impl Display) -> Self {
+        Self::new("FieldValueInvalid", field, format_args!("Invalid value: {}: {why}", shown(value)))
+    }
+
+    pub fn unsupported(field: impl Display, value: &str, supported: &[&str]) -> Self {
+        let supported = supported.iter().map(shown).collect::<Vec<_>>().join(", ");
+        let message = format!("Unsupported value: {}: supported values: {supported}", shown(value));
+        Self::new("FieldValueNotSupported", field, message)
+    }
+
+    pub fn duplicate(field: impl Display, value: impl Serialize) -> Self {
+        Self::new("FieldValueDuplicate", field, format_args!("Duplicate value: {}", shown(value)))
+    }
+
+    pub fn not_found(field: impl Display, value: impl Serialize) -> Self {
+        Self::new("FieldValueNotFound", field, format_args!("Not found: {}", shown(value)))
+    }
+
+    pub fn forbidden(field: impl Display, why: impl Display) -> Self {
+        Self::new("FieldValueForbidden", field, format_args!("Forbidden: {why}"))
+    }
+}
+
+/// A user's value as JSON, which escapes control characters, and short enough to leave room for the explanation.
+fn shown(value: impl Serialize) -> String {
+    shortened(serde_json::to_string(&value).unwrap_or_default(), 100)
+}
+
+/// The text, cut to about `max_bytes` with an ellipsis.
+pub fn shortened(mut text: String, max_bytes: usize) -> String {
+    if text.len() > max_bytes {
+        text.truncate(text.floor_char_boundary(max_bytes));
+        text.push_str("...");
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_invalid_object_lists_its_fields() {
+        let causes =
+            vec![Cause::required("spec.selector", ""), Cause::invalid("spec.replicas", -1, "must be positive")];
+        assert_eq!(
+            ApiError::invalid("Thing", "a", causes).message,
+            r#"Thing "a" is invalid: [spec.selector: Required value, spec.replicas: Invalid value: -1: must be positive]"#
+        );
+    }
+
+    #[test]
+    fn huge_input_makes_a_small_error() {
+        let huge = "é".repeat(100_000);
+        let error = ApiError::invalid("Pod", &huge, vec![Cause::invalid(&huge, &huge, "too long"); 1000]);
+        let causes: usize = error.causes.iter().map(|cause| cause.field.len() + cause.message.len()).sum();
+        assert!(error.message.len() + error.name.len() + causes < 10_000);
+        assert!(error.causes[0].message.ends_with("too long"));
+    }
+}

@@ -1,0 +1,17 @@
+//! The vocabulary that every service shares: errors, keys, metadata, quantities and selectors. It does no I/O.
+
+pub mod error;
+pub mod meta;
+pub mod names;
+pub mod pod;
+pub mod quantity;
+pub mod resources;
+pub mod selector;
+pub mod time;
+pub mod well_known;
+
+pub use error::{ApiError, Cause, Reason};
+pub use meta::{Condition, Key, Labels, Meta, OwnerReference};
+pub use quantity::Quantity;
+pub use resources::Resources;
+pub use selector::Selector;

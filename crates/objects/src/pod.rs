@@ -1,0 +1,81 @@
+//! Facts about pods on which several services must agree.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Resources;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    #[serde(other)]
+    Unknown,
+}
+
+impl Phase {
+    /// A finished pod never runs again, takes no room on its node and counts for no controller.
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed)
+    }
+}
+
+/// What a container asks for: a slim view of an entry of `containers` or `initContainers`.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerDemand {
+    resources: Requirements,
+    restart_policy: Option<Box<str>>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Requirements {
+    requests: Resources,
+}
+
+/// The room that a pod takes on its node, one `pods` included.
+///
+/// Init containers run one at a time, each beside the sidecars before it. Sidecars then stay beside the main containers.
+pub fn requests(
+    containers: &[ContainerDemand],
+    init_containers: &[ContainerDemand],
+    overhead: &Resources,
+) -> Resources {
+    let (mut running, mut peak) = (Resources::default(), Resources::default());
+    for container in init_containers {
+        running.add(&container.resources.requests);
+        peak.raise_to(&running);
+        if container.restart_policy.as_deref() != Some("Always") {
+            running.subtract(&container.resources.requests);
+        }
+    }
+    for container in containers {
+        running.add(&container.resources.requests);
+    }
+    peak.raise_to(&running);
+    peak.add(overhead);
+    peak.pods = 1;
+    peak
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_pod_takes_the_most_that_ever_runs_at_once() {
+        let main: Vec<_> = from_value(json!([{"resources": {"requests": {"cpu": "1", "memory": "100"}}}, {}])).unwrap();
+        let init: Vec<_> = from_value(json!([
+            {"restartPolicy": "Always", "resources": {"requests": {"cpu": "100m", "memory": "10"}}},
+            {"resources": {"requests": {"cpu": "2", "memory": "5"}}},
+        ]))
+        .unwrap();
+        let total = requests(&main, &init, &Resources::default());
+        assert_eq!((total.cpu_millis, total.memory, total.pods), (2100, 110, 1));
+    }
+}

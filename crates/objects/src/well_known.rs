@@ -1,0 +1,20 @@
+//! Names that more than one service must spell alike.
+
+pub const EVENTS: &str = "events";
+pub const NAMESPACES: &str = "namespaces";
+pub const NODES: &str = "nodes";
+pub const PODS: &str = "pods";
+pub const REPLICATION_CONTROLLERS: &str = "replicationcontrollers";
+
+pub const DEFAULT_NAMESPACE: &str = "default";
+
+/// The Kubernetes release whose API Muster speaks, with Muster's own version as build metadata.
+pub const KUBERNETES_VERSION: &str = concat!("v1.34.0+muster-", env!("CARGO_PKG_VERSION"));
+
+/// A Node annotation: the `IP:PORT` of its kubelet's gRPC server. Nothing else on a Node is ever dialled.
+pub const KUBELET_ADDRESS_ANNOTATION: &str = "muster.io/kubelet-address";
+
+/// Holds an owner until its dependents are deleted.
+pub const FOREGROUND_FINALIZER: &str = "foregroundDeletion";
+/// Holds an owner until its dependents have been released.
+pub const ORPHAN_FINALIZER: &str = "orphan";

@@ -1,0 +1,35 @@
+//! Muster's gRPC messages, clients and servers, generated from `proto/` by the top-level `build.rs`.
+
+/// The `muster.v1` package.
+pub mod v1 {
+    tonic::include_proto!("muster.v1");
+
+    impl Target {
+        pub fn new(resource: &str, namespace: &str, name: &str) -> Self {
+            Self { resource: resource.into(), namespace: namespace.into(), name: name.into() }
+        }
+    }
+
+    impl Collection {
+        /// Every object of a resource.
+        pub fn all(resource: &str) -> Self {
+            Self { resource: resource.into(), ..Self::default() }
+        }
+    }
+
+    impl Preconditions {
+        /// Any version of this object, and not a later object of the same name.
+        pub fn uid(uid: &str) -> Self {
+            Self { uid: uid.into(), resource_version: 0 }
+        }
+    }
+
+    impl From<write::Operation> for Write {
+        fn from(operation: write::Operation) -> Self {
+            Self { operation: Some(operation) }
+        }
+    }
+}
+
+/// The encoded descriptors of `proto/`, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

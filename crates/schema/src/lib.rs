@@ -1,0 +1,1 @@
+//! The fields of every Kubernetes type, and what follows from them.

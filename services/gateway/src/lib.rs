@@ -1,0 +1,1 @@
+//! The Kubernetes HTTP API, as a stateless translation onto the store.

@@ -1,0 +1,1 @@
+//! One machine's facts and pods.

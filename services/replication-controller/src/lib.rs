@@ -1,0 +1,1 @@
+//! Keeps each ReplicationController at its number of pods.

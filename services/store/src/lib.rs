@@ -1,0 +1,1 @@
+//! The only write path: authorization, validation, versions, durability and watches.
