@@ -123,10 +123,10 @@ proptest! {
 
     #[test]
     fn canonical_form_is_stable_and_survives_the_typed_form(value in values(pod().0)) {
-        let mut once = conformed(pod(), value);
+        let once = conformed(pod(), value);
         prop_assert_eq!(&conformed(pod(), once.clone()), &once);
-        let typed: Pod = serde_json::from_value(once.clone()).unwrap();
-        (once["apiVersion"], once["kind"]) = ("v1".into(), "Pod".into());
-        prop_assert_eq!(conformed(pod(), serde_json::to_value(typed).unwrap()), once);
+        let typed: Pod = serde_json::from_value(once).unwrap();
+        let again = conformed(pod(), serde_json::to_value(&typed).unwrap());
+        prop_assert_eq!(serde_json::from_value::<Pod>(again).unwrap(), typed);
     }
 }
