@@ -1,1 +1,25 @@
 //! The controller library: store client, list-and-watch, work queue, back-off, leadership and events.
+//!
+//! A controller keeps [`Mirror`]s of slim views, implements [`Controller`] with a pure planner, and hands itself to
+//! [`run`] inside [`lead`].
+
+mod backoff;
+mod controller;
+mod events;
+mod feed;
+mod index;
+mod leader;
+mod mirror;
+mod queue;
+mod store;
+pub mod writes;
+
+pub use backoff::Backoff;
+pub use controller::{Controller, Plan, run};
+pub use events::{Recorder, Severity, Subject};
+pub use feed::{Feed, Update};
+pub use index::Index;
+pub use leader::lead;
+pub use mirror::{Cache, Change, Mirror};
+pub use queue::WorkQueue;
+pub use store::{Outcome, Store, Watch};

@@ -33,3 +33,9 @@ pub mod v1 {
 
 /// The encoded descriptors of `proto/`, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The most writes in one `BatchRequest`.
+pub const MAX_BATCH_WRITES: usize = 500;
+
+/// The largest message that a server takes. It is gRPC's usual limit.
+pub const MAX_MESSAGE_BYTES: usize = 4 * 1024 * 1024;

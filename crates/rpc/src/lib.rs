@@ -1,1 +1,21 @@
 //! What makes a process a Muster service: identity, mutual TLS, and the gRPC server and client stacks.
+
+pub mod authority;
+pub mod client;
+pub mod credentials;
+pub mod files;
+pub mod flags;
+pub mod identity;
+mod layers;
+pub mod listener;
+pub mod process;
+mod reflection;
+pub mod server;
+pub mod status;
+
+pub use authority::Authority;
+pub use credentials::Credentials;
+pub use flags::{ServiceFlags, StoreFlags};
+pub use identity::{Identity, Service};
+pub use listener::listen;
+pub use server::Server;

@@ -1,0 +1,186 @@
+//! List-and-watch, written once: resume after a break, and list again when history has run out.
+
+use std::collections::BTreeMap;
+
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+use muster_objects::{ApiError, Key, Reason};
+use muster_proto::v1::{Collection, Object, WatchEventType, WatchRequest, WatchResponse};
+
+use crate::{Backoff, Store, Watch};
+
+/// What a [`Feed`] learnt.
+#[derive(Debug, PartialEq)]
+pub enum Update<V> {
+    /// The whole collection. Whatever was known before and is not here is gone.
+    Listed { objects: BTreeMap<Key, V>, version: u64 },
+    /// Changes in order, with `None` for a removal. An empty one follows each reconnection.
+    Changed { changes: Vec<(Key, Option<V>)>, version: u64 },
+    /// The watch broke, or could not start. It is being retried.
+    Interrupted(ApiError),
+}
+
+/// Turns a stored object into what its reader keeps. The JSON shares a buffer with its neighbours, so copy it to keep it.
+type Parse<V> = fn(&Object) -> serde_json::Result<V>;
+
+/// An endless stream of a collection's updates. The first that is not an interruption is a list.
+pub struct Feed<V>(BoxStream<'static, Update<V>>);
+
+impl<V: Send + 'static> Feed<V> {
+    pub fn new(store: &Store, collection: Collection, parse: Parse<V>) -> Self {
+        let link = Link { store: store.clone(), collection, watch: None, failures: 0, progress: Progress::new(parse) };
+        Self(stream::unfold(link, async |mut link| Some((link.next().await, link))).boxed())
+    }
+
+    /// It is safe to cancel.
+    pub async fn next(&mut self) -> Update<V> {
+        match self.0.next().await {
+            Some(update) => update,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+/// The connection.
+struct Link<V> {
+    store: Store,
+    collection: Collection,
+    watch: Option<Watch>,
+    failures: u32,
+    progress: Progress<V>,
+}
+
+impl<V> Link<V> {
+    async fn next(&mut self) -> Update<V> {
+        loop {
+            match self.receive().await {
+                Ok(response) => {
+                    if let Some(update) = self.progress.take_in(response) {
+                        self.failures = 0;
+                        return update;
+                    }
+                }
+                Err(error) => {
+                    if self.failures == 0 {
+                        tracing::info!(resource = self.collection.resource, %error, "watching again");
+                    }
+                    self.watch = None;
+                    self.failures = self.failures.saturating_add(1);
+                    self.progress.interrupt(&error);
+                    return Update::Interrupted(error);
+                }
+            }
+        }
+    }
+
+    async fn receive(&mut self) -> Result<WatchResponse, ApiError> {
+        let watch = match &mut self.watch {
+            Some(watch) => watch,
+            None => {
+                Backoff::RECONNECT.wait(self.failures).await;
+                self.watch.insert(self.store.watch(self.progress.request(&self.collection)).await?)
+            }
+        };
+        watch.next().await.unwrap_or_else(|| Err(ApiError::unavailable("the store ended the watch")))
+    }
+}
+
+/// How far the reader has come. It does no I/O.
+struct Progress<V> {
+    parse: Parse<V>,
+    state: State<V>,
+}
+
+enum State<V> {
+    /// The list is built aside, so that a reader never acts on half of one.
+    Listing(BTreeMap<Key, V>),
+    Watching {
+        version: u64,
+    },
+}
+
+impl<V> Progress<V> {
+    fn new(parse: Parse<V>) -> Self {
+        Self { parse, state: State::Listing(BTreeMap::new()) }
+    }
+
+    fn request(&self, collection: &Collection) -> WatchRequest {
+        let collection = Some(collection.clone());
+        match self.state {
+            State::Listing(_) => WatchRequest { collection, after_version: 0, send_initial: true },
+            State::Watching { version } => WatchRequest { collection, after_version: version, send_initial: false },
+        }
+    }
+
+    fn interrupt(&mut self, error: &ApiError) {
+        if error.reason == Reason::Expired || matches!(self.state, State::Listing(_)) {
+            self.state = State::Listing(BTreeMap::new());
+        }
+    }
+
+    fn take_in(&mut self, response: WatchResponse) -> Option<Update<V>> {
+        let (parse, version) = (self.parse, response.resource_version);
+        let changes = response.events.into_iter().filter_map(|event| {
+            let key = Key::new(&event.namespace, &event.name);
+            if event.r#type() == WatchEventType::Deleted {
+                return Some((key, None));
+            }
+            // Keeping the last readable version does less harm than pretending that the object is gone.
+            let view =
+                parse(event.object.as_ref()?).inspect_err(|error| tracing::error!(%key, %error, "unreadable object"));
+            Some((key, Some(view.ok()?)))
+        });
+        let update = match &mut self.state {
+            State::Listing(objects) => {
+                objects.extend(changes.filter_map(|(key, view)| Some((key, view?))));
+                if response.initial_incomplete {
+                    return None;
+                }
+                Update::Listed { objects: std::mem::take(objects), version }
+            }
+            State::Watching { .. } => Update::Changed { changes: changes.collect(), version },
+        };
+        self.state = State::Watching { version };
+        Some(update)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use muster_proto::v1::WatchEvent;
+
+    use super::*;
+
+    fn progress() -> Progress<u64> {
+        Progress::new(|object| Ok(object.resource_version))
+    }
+
+    fn added(name: &str, version: u64, initial_incomplete: bool) -> WatchResponse {
+        let object = Some(Object { resource_version: version, ..Object::default() });
+        let event =
+            WatchEvent { r#type: WatchEventType::Added.into(), namespace: String::new(), name: name.into(), object };
+        WatchResponse { events: vec![event], resource_version: version, initial_incomplete }
+    }
+
+    #[test]
+    fn half_a_list_is_never_shown_or_resumed() {
+        let mut progress = progress();
+        assert_eq!(progress.take_in(added("gone", 5, true)), None);
+        progress.interrupt(&ApiError::unavailable("down"));
+        assert!(progress.request(&Collection::default()).send_initial);
+        let objects = BTreeMap::from([(Key::cluster_wide("a"), 7)]);
+        assert_eq!(progress.take_in(added("a", 7, false)), Some(Update::Listed { objects, version: 7 }));
+    }
+
+    #[test]
+    fn a_watch_resumes_until_history_runs_out() {
+        let mut progress = progress();
+        progress.take_in(added("a", 7, false));
+        progress.take_in(added("b", 9, false));
+        progress.interrupt(&ApiError::unavailable("down"));
+        let request = progress.request(&Collection::default());
+        assert_eq!((request.after_version, request.send_initial), (9, false));
+        progress.interrupt(&ApiError::new(Reason::Expired, "too old"));
+        assert!(progress.request(&Collection::default()).send_initial);
+    }
+}

@@ -1,0 +1,165 @@
+//! Who is calling. A certificate's common name is the user, and its organizations are the groups.
+
+use std::sync::Arc;
+
+use muster_objects::ApiError;
+use muster_proto::v1::Caller;
+use prost::Message;
+use tonic::metadata::{BinaryMetadataValue, MetadataMap};
+
+const ADMINISTRATORS: &str = "system:masters";
+const NODES: &str = "system:nodes";
+const SERVICES: &str = "system:muster-services";
+const NODE_PREFIX: &str = "system:node:";
+const SERVICE_PREFIX: &str = "system:muster:";
+const ON_BEHALF_OF: &str = "muster-on-behalf-of-bin";
+
+/// A control-plane service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    Store,
+    Gateway,
+    NodeController,
+    ReplicationController,
+    Controllers,
+    Scheduler,
+}
+
+impl Service {
+    pub const ALL: &[Self] = &[
+        Self::Store,
+        Self::Gateway,
+        Self::NodeController,
+        Self::ReplicationController,
+        Self::Controllers,
+        Self::Scheduler,
+    ];
+
+    /// Its subcommand.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Store => "store",
+            Self::Gateway => "gateway",
+            Self::NodeController => "node-controller",
+            Self::ReplicationController => "replication-controller",
+            Self::Controllers => "controllers",
+            Self::Scheduler => "scheduler",
+        }
+    }
+
+    pub fn identity(self) -> Identity {
+        Identity::new(&format!("{SERVICE_PREFIX}{}", self.name()), &[SERVICES])
+    }
+
+    /// Whether it has an API of its own that it serves by calling the store for its caller.
+    fn acts_for_callers(self) -> bool {
+        matches!(self, Self::Gateway | Self::NodeController | Self::ReplicationController)
+    }
+}
+
+/// An authenticated user. It is cheap to clone.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Identity(Arc<Caller>);
+
+impl Identity {
+    pub fn new(user: &str, groups: &[&str]) -> Self {
+        Self(Arc::new(Caller { user: user.into(), groups: groups.iter().map(|group| (*group).into()).collect() }))
+    }
+
+    pub fn administrator() -> Self {
+        Self::new("muster-admin", &[ADMINISTRATORS])
+    }
+
+    /// A kubelet's.
+    pub fn node(name: &str) -> Self {
+        Self::new(&format!("{NODE_PREFIX}{name}"), &[NODES])
+    }
+
+    /// Reads a certificate's subject. It verifies nothing: that is the TLS handshake's job.
+    pub(crate) fn from_certificate(der: &[u8]) -> Option<Self> {
+        let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
+        let user = certificate.subject().iter_common_name().next()?.as_str().ok()?;
+        let groups: Vec<_> =
+            certificate.subject().iter_organization().filter_map(|group| group.as_str().ok()).collect();
+        Some(Self::new(user, &groups))
+    }
+
+    /// Whom a request to a [`crate::Server`] is for: the peer, or the user that a trusted peer acts for.
+    pub fn of<T>(request: &tonic::Request<T>) -> Result<Self, tonic::Status> {
+        request.extensions().get().cloned().ok_or_else(|| tonic::Status::unauthenticated("the caller is unknown"))
+    }
+
+    pub fn user(&self) -> &str {
+        &self.0.user
+    }
+
+    pub fn groups(&self) -> &[String] {
+        &self.0.groups
+    }
+
+    pub fn is_administrator(&self) -> bool {
+        self.is_in(ADMINISTRATORS)
+    }
+
+    /// The node's name, if this is a kubelet.
+    pub fn node_name(&self) -> Option<&str> {
+        self.user().strip_prefix(NODE_PREFIX).filter(|_| self.is_in(NODES))
+    }
+
+    pub fn service(&self) -> Option<Service> {
+        let name = self.user().strip_prefix(SERVICE_PREFIX).filter(|_| self.is_in(SERVICES))?;
+        Service::ALL.iter().copied().find(|service| service.name() == name)
+    }
+
+    /// The name in its certificate that Muster's own clients check, whatever address they dial. It keeps one service
+    /// or node from posing as another. Users serve nothing and have none.
+    pub fn server_name(&self) -> Option<String> {
+        let service = self.service().map(|service| format!("{}.muster.internal", service.name()));
+        service.or_else(|| self.node_name().map(|node| format!("{node}.node.muster.internal")))
+    }
+
+    /// Marks an outgoing request as made for this user.
+    pub fn pass_on(&self, metadata: &mut MetadataMap) {
+        metadata.insert_bin(ON_BEHALF_OF, BinaryMetadataValue::from_bytes(&self.0.encode_to_vec()));
+    }
+
+    /// Whom a request from this peer is for.
+    pub(crate) fn acting_for(self, metadata: &MetadataMap) -> Result<Self, ApiError> {
+        let Some(passed_on) = metadata.get_bin(ON_BEHALF_OF) else { return Ok(self) };
+        if !self.is_administrator() && !self.service().is_some_and(Service::acts_for_callers) {
+            return Err(ApiError::forbidden("users", "", format_args!("User {:?} cannot act for others", self.user())));
+        }
+        let caller = passed_on.to_bytes().ok().and_then(|bytes| Caller::decode(bytes).ok());
+        let caller =
+            caller.ok_or_else(|| ApiError::bad_request(format_args!("{ON_BEHALF_OF} is not a muster.v1.Caller")))?;
+        Ok(Self(Arc::new(caller)))
+    }
+
+    fn is_in(&self, group: &str) -> bool {
+        self.groups().iter().any(|each| each == group)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use muster_objects::Reason;
+
+    use super::*;
+
+    #[test]
+    fn a_name_without_its_group_confers_nothing() {
+        assert_eq!(Identity::new("system:node:a", &[]).node_name(), None);
+        assert_eq!(Identity::new("system:muster:store", &[NODES]).service(), None);
+        assert_eq!(Identity::node("a").node_name(), Some("a"));
+    }
+
+    #[test]
+    fn only_trusted_peers_act_for_others() {
+        let mut metadata = MetadataMap::new();
+        Identity::administrator().pass_on(&mut metadata);
+        assert_eq!(Service::Gateway.identity().acting_for(&metadata), Ok(Identity::administrator()));
+        for peer in [Identity::node("a"), Service::Scheduler.identity(), Identity::new("someone", &[])] {
+            assert_eq!(peer.acting_for(&metadata).unwrap_err().reason, Reason::Forbidden);
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Taking a port, and turning its connections into authenticated TLS streams.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::task::{Context as TaskContext, Poll};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures_util::{Stream, StreamExt, stream};
+use listenfd::ListenFd;
+use rustls::ServerConfig;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tonic::transport::server::Connected;
+
+use crate::Identity;
+
+/// Lets every node of a large cluster reconnect at once after a restart. The kernel caps it at `somaxconn`.
+const BACKLOG: u32 = 8192;
+const MAX_HANDSHAKES: usize = 512;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// `accept` fails at once while descriptors are used up, so retrying at once would spin.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// Sockets handed over in systemd's way (`LISTEN_FDS`), as `muster up` does so that a restarted service keeps its port.
+static INHERITED: LazyLock<Mutex<Vec<std::net::TcpListener>>> = LazyLock::new(|| {
+    let mut passed = ListenFd::from_env();
+    Mutex::new((0..passed.len()).filter_map(|index| passed.take_tcp_listener(index).ok().flatten()).collect())
+});
+
+/// Claims inherited sockets, so that no child inherits them in turn. It edits the environment: call it before any
+/// thread starts.
+pub fn claim_inherited() {
+    LazyLock::force(&INHERITED);
+}
+
+/// Listens on an address, with an inherited socket if one has that address.
+pub fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let mut inherited = INHERITED.lock().unwrap_or_else(PoisonError::into_inner);
+    let listener = match inherited.iter().position(|socket| socket.local_addr().is_ok_and(|own| own == address)) {
+        Some(index) => {
+            let socket = inherited.swap_remove(index);
+            socket.set_nonblocking(true).and_then(|()| TcpListener::from_std(socket))
+        }
+        None => bind(address),
+    };
+    listener.with_context(|| format!("cannot listen on {address}"))
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// The connections that complete a handshake, for ever. Handshakes run side by side, each under a deadline.
+pub fn accept_tls(listener: TcpListener, config: Arc<ServerConfig>) -> impl Stream<Item = Connection> + Send {
+    let acceptor = TlsAcceptor::from(config);
+    let sockets = stream::unfold(listener, async |listener| {
+        loop {
+            match listener.accept().await {
+                Ok(accepted) => return Some((accepted, listener)),
+                Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+            }
+            tokio::time::sleep(ACCEPT_RETRY).await;
+        }
+    });
+    let handshakes = sockets.map(move |(socket, peer)| {
+        let acceptor = acceptor.clone();
+        async move {
+            handshake(acceptor, socket).await.inspect_err(|error| tracing::debug!(%peer, %error, "no handshake")).ok()
+        }
+    });
+    handshakes.buffer_unordered(MAX_HANDSHAKES).filter_map(std::future::ready)
+}
+
+async fn handshake(acceptor: TlsAcceptor, socket: TcpStream) -> io::Result<Connection> {
+    socket.set_nodelay(true)?;
+    let stream = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(socket)).await??;
+    let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+    let peer = Peer(certificate.and_then(|certificate| Identity::from_certificate(certificate)));
+    Ok(Connection { stream, peer })
+}
+
+/// An accepted TLS stream.
+pub struct Connection {
+    stream: TlsStream<TcpStream>,
+    peer: Peer,
+}
+
+/// The identity in a peer's verified certificate, if it showed one.
+#[derive(Clone)]
+pub struct Peer(pub Option<Identity>);
+
+impl Connection {
+    pub fn peer(&self) -> Option<&Identity> {
+        self.peer.0.as_ref()
+    }
+}
+
+impl Connected for Connection {
+    type ConnectInfo = Peer;
+
+    fn connect_info(&self) -> Peer {
+        self.peer.clone()
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut TaskContext<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut TaskContext<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, data)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut TaskContext<'_>,
+        data: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(context, data)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut TaskContext<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut TaskContext<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
