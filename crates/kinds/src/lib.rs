@@ -1,1 +1,30 @@
-//! The kind registry: names, scope, defaults, validation and columns.
+//! The registry of kinds: each one's names, scope, defaults, validation and columns. It does no I/O.
+//!
+//! A kind is one module and one line in [`all`]. Routing, storage and watches are generic over the registry.
+
+mod event;
+mod field;
+mod json;
+mod kind;
+mod metadata;
+mod namespace;
+mod node;
+mod pod;
+mod pod_spec;
+mod replication_controller;
+mod table;
+mod unheeded;
+
+pub use kind::{Kind, SelectableField};
+pub use table::Column;
+pub use unheeded::{UnheededField, unheeded_fields};
+
+/// Every kind, in the order that discovery lists them.
+pub fn all() -> &'static [Kind] {
+    static KINDS: &[Kind] = &[event::KIND, namespace::KIND, node::KIND, pod::KIND, replication_controller::KIND];
+    KINDS
+}
+
+pub fn by_resource(resource: &str) -> Option<&'static Kind> {
+    all().iter().find(|kind| kind.resource == resource)
+}
