@@ -1,0 +1,243 @@
+//! What a URL's path and a method mean.
+
+use std::borrow::Cow;
+
+use http::Method;
+use muster_kinds::Kind;
+use muster_objects::well_known::NAMESPACES;
+use muster_proto::v1::{Collection, Subresource, Target};
+use percent_encoding::percent_decode_str;
+
+use crate::catalog::{self, Part, Verb};
+use crate::query::Query;
+
+#[derive(Debug)]
+pub enum Route {
+    Liveness,
+    Readiness,
+    Document(Document),
+    Objects(Address),
+}
+
+/// A description of the server.
+#[derive(Debug, PartialEq)]
+pub enum Document {
+    Version,
+    CoreVersions,
+    Groups,
+    Group(String),
+    /// Of an API version, such as `v1` or `apps/v1`.
+    Resources(String),
+    OpenApiV2,
+    OpenApiIndex,
+    OpenApi(String),
+}
+
+/// A collection, an object or a part of one.
+#[derive(Debug)]
+pub struct Address {
+    pub kind: &'static Kind,
+    /// Empty for a cluster-wide resource, and for a collection across namespaces.
+    pub namespace: String,
+    /// Empty for a collection.
+    pub name: String,
+    pub part: Option<Part>,
+    /// Whether the path has the old `/watch/` prefix.
+    watch_prefix: bool,
+}
+
+pub fn parse(path: &str) -> Option<Route> {
+    let decode = |segment| percent_decode_str(segment).decode_utf8().ok().filter(|text: &Cow<str>| !text.is_empty());
+    let decoded: Vec<_> = path.trim_matches('/').split('/').map(decode).collect::<Option<_>>()?;
+    let segments: Vec<&str> = decoded.iter().map(AsRef::as_ref).collect();
+    let document = match segments[..] {
+        ["healthz" | "livez"] => return Some(Route::Liveness),
+        ["readyz"] => return Some(Route::Readiness),
+        ["version"] => Document::Version,
+        ["api"] => Document::CoreVersions,
+        ["apis"] => Document::Groups,
+        ["apis", group] => Document::Group(group.into()),
+        ["openapi", "v2"] => Document::OpenApiV2,
+        ["openapi", "v3"] => Document::OpenApiIndex,
+        ["openapi", "v3", ref rest @ ..] => match split_api_version(rest)? {
+            (api_version, []) => Document::OpenApi(api_version),
+            _ => return None,
+        },
+        _ => match split_api_version(&segments)? {
+            (api_version, []) => Document::Resources(api_version),
+            (api_version, rest) => return Address::parse(&api_version, rest).map(Route::Objects),
+        },
+    };
+    Some(Route::Document(document))
+}
+
+fn split_api_version<'a>(segments: &'a [&'a str]) -> Option<(String, &'a [&'a str])> {
+    match segments {
+        ["api", version, rest @ ..] if !version.contains('/') => Some(((*version).into(), rest)),
+        ["apis", group, version, rest @ ..] => Some((format!("{group}/{version}"), rest)),
+        _ => None,
+    }
+}
+
+/// The start of the paths of an API version, without a leading slash.
+pub fn prefix(api_version: &str) -> String {
+    format!("{}/{api_version}", if api_version.contains('/') { "apis" } else { "api" })
+}
+
+impl Address {
+    fn parse(api_version: &str, segments: &[&str]) -> Option<Self> {
+        let unprefixed = segments.strip_prefix(&["watch"]);
+        let (namespace, rest) = match unprefixed.unwrap_or(segments) {
+            whole @ ([NAMESPACES, _] | [NAMESPACES, _, "status"]) => ("", whole),
+            [NAMESPACES, namespace, rest @ ..] => (*namespace, rest),
+            whole => ("", whole),
+        };
+        let kind = catalog::find(api_version, rest.first()?)?;
+        let (name, part) = match rest[1..] {
+            [] => ("", None),
+            [name] => (name, None),
+            [name, part] if unprefixed.is_none() => {
+                (name, Some(catalog::parts(kind).find(|each| each.name() == part)?))
+            }
+            _ => return None,
+        };
+        let in_scope = if kind.namespaced { !namespace.is_empty() || name.is_empty() } else { namespace.is_empty() };
+        in_scope.then(|| Self {
+            kind,
+            namespace: namespace.into(),
+            name: name.into(),
+            part,
+            watch_prefix: unprefixed.is_some(),
+        })
+    }
+
+    /// What the method asks for, if that is allowed here.
+    pub fn verb(&self, method: &Method, watch_parameter: bool) -> Option<Verb> {
+        let is_collection = self.name.is_empty();
+        let spans_namespaces = self.kind.namespaced && self.namespace.is_empty();
+        let verb = match *method {
+            Method::GET if self.watch_prefix || (is_collection && watch_parameter) => Verb::Watch,
+            Method::GET if is_collection => Verb::List,
+            Method::GET => Verb::Get,
+            _ if self.watch_prefix || spans_namespaces => return None,
+            Method::POST if is_collection || self.part.is_some() => Verb::Create,
+            Method::PUT if !is_collection => Verb::Update,
+            Method::PATCH if !is_collection => Verb::Patch,
+            Method::DELETE if is_collection => Verb::DeleteCollection,
+            Method::DELETE => Verb::Delete,
+            _ => return None,
+        };
+        self.part.map_or(catalog::verbs(self.kind), Part::verbs).contains(&verb).then_some(verb)
+    }
+
+    pub fn target(&self) -> Target {
+        Target::new(self.kind.resource, &self.namespace, &self.name)
+    }
+
+    pub fn subresource(&self) -> Subresource {
+        match self.part {
+            Some(Part::Status) => Subresource::Status,
+            Some(Part::Scale) => Subresource::Scale,
+            _ => Subresource::Unspecified,
+        }
+    }
+
+    /// The objects at this address that the query selects.
+    pub fn collection(&self, query: &Query) -> Collection {
+        let mut field_selector = query.get("fieldSelector").unwrap_or_default().to_owned();
+        if !self.name.is_empty() {
+            let name = self.name.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
+            field_selector = format!("metadata.name={name},{field_selector}");
+        }
+        Collection {
+            resource: self.kind.resource.into(),
+            namespace: self.namespace.clone(),
+            label_selector: query.get("labelSelector").unwrap_or_default().into(),
+            field_selector,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn address(path: &str) -> Address {
+        match parse(path) {
+            Some(Route::Objects(address)) => address,
+            other => panic!("{path} is {other:?}"),
+        }
+    }
+
+    #[test]
+    fn paths_name_collections_objects_and_parts() {
+        let cases = [
+            ("/api/v1/pods", ("pods", "", ""), None),
+            ("/api/v1/namespaces/", ("namespaces", "", ""), None),
+            ("/api/v1/namespaces/pods", ("namespaces", "", "pods"), None),
+            ("/api/v1/namespaces/a/status", ("namespaces", "", "a"), Some(Part::Status)),
+            ("/api/v1/namespaces/status/pods", ("pods", "status", ""), None),
+            ("/api/v1/namespaces/a/pods/b/log", ("pods", "a", "b"), Some(Part::Log)),
+            (
+                "/api/v1/namespaces/a/replicationcontrollers/b/scale",
+                ("replicationcontrollers", "a", "b"),
+                Some(Part::Scale),
+            ),
+            ("/api/v1/nodes/a%2Eb", ("nodes", "", "a.b"), None),
+        ];
+        for (path, (resource, namespace, name), part) in cases {
+            assert_eq!((address(path).target(), address(path).part), (Target::new(resource, namespace, name), part));
+        }
+    }
+
+    #[test]
+    fn paths_name_documents() {
+        let cases = [
+            ("/api/v1/", Document::Resources("v1".into())),
+            ("/apis/apps", Document::Group("apps".into())),
+            ("/apis/apps/v1", Document::Resources("apps/v1".into())),
+            ("/openapi/v3/api/v1", Document::OpenApi("v1".into())),
+        ];
+        for (path, document) in cases {
+            assert!(matches!(parse(path), Some(Route::Document(found)) if found == document), "{path}");
+        }
+    }
+
+    #[test]
+    fn paths_outside_a_resources_scope_or_parts_lead_nowhere() {
+        let paths = "/ /api/v2/pods /api/v1/gadgets /api/v1/pods/a /api/v1/namespaces/a/nodes /api/v1/namespaces//pods \
+                     /api/v1/nodes/a/log /api/v1/namespaces/a/pods/b/scale /api/v1/nodes/a/status/b /api/v1/nodes/%ff \
+                     /api/v1/watch";
+        for path in paths.split(' ') {
+            assert!(parse(path).is_none(), "{path}");
+        }
+    }
+
+    #[test]
+    fn methods_become_verbs_only_where_they_apply() {
+        let cases = [
+            (Method::GET, "pods", Some(Verb::List)),
+            (Method::GET, "watch/nodes/a", Some(Verb::Watch)),
+            (Method::POST, "nodes", Some(Verb::Create)),
+            (Method::POST, "namespaces/a/pods/b/binding", Some(Verb::Create)),
+            (Method::DELETE, "namespaces/a/pods", Some(Verb::DeleteCollection)),
+            (Method::DELETE, "pods", None),
+            (Method::DELETE, "namespaces", None),
+            (Method::DELETE, "nodes/a/status", None),
+            (Method::DELETE, "watch/nodes/a", None),
+            (Method::POST, "nodes/a", None),
+            (Method::PUT, "nodes", None),
+            (Method::GET, "namespaces/a/pods/b/binding", None),
+        ];
+        for (method, path, verb) in cases {
+            assert_eq!(address(&format!("/api/v1/{path}")).verb(&method, false), verb, "{method} {path}");
+        }
+    }
+
+    #[test]
+    fn a_name_in_a_watch_path_stays_one_term_of_the_selector() {
+        let collection = address("/api/v1/watch/nodes/a,b=c").collection(&Query::parse(None));
+        let selector = muster_objects::Selector::parse_fields(&collection.field_selector).unwrap();
+        assert_eq!(selector.pinned("metadata.name"), Some("a,b=c"));
+    }
+}
