@@ -118,4 +118,4 @@ fn is_omitted(field: &Field, value: &Value) -> bool {
 }
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

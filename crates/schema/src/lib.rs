@@ -2,6 +2,8 @@
 //! protobuf bodies and OpenAPI schemas. `cargo xtask schema` makes the table, `fields.txt`.
 
 mod conform;
+#[cfg(test)]
+mod kubectl_tests;
 mod openapi;
 mod protobuf;
 mod scalar;

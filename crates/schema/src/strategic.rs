@@ -12,6 +12,8 @@ const PATCH: &str = "$patch";
 const RETAIN_KEYS: &str = "$retainKeys";
 const SET_ORDER: &str = "$setElementOrder/";
 const DELETE_FROM_LIST: &str = "$deleteFromPrimitiveList/";
+/// Each repeat merges into the same item again, so without a limit the work could be the square of the patch's size.
+const MAX_KEY_REPEATS: usize = 8;
 
 type Members = Map<String, Value>;
 
@@ -176,13 +178,19 @@ fn merge_list(rule: &Rule, mut items: Vec<Value>, patch: Vec<Value>) -> Result<V
     let is_new = items.is_empty() && !rule.key.is_empty();
     items.retain(|item| rule.key_of(item).is_none_or(|key| !deleted.contains(key)));
     let (before, order) = (rule.positions(&items), rule.positions(&changes));
-    let mut positions = before.clone();
+    let (mut positions, mut merges) = (before.clone(), vec![0; items.len() + changes.len()]);
     for change in changes {
         let next = items.len();
         let index = if is_new { next } else { *positions.entry(rule.required_key_of(&change)?).or_insert(next) };
         items.resize(next.max(index + 1), Value::Null);
         match change {
-            Value::Object(change) => merge_object(rule.item_shape(), &mut items[index], change)?,
+            Value::Object(_) if merges[index] == MAX_KEY_REPEATS => {
+                return Err(format!("more than {MAX_KEY_REPEATS} items have the same {:?}", rule.key));
+            }
+            Value::Object(change) => {
+                merges[index] += 1;
+                merge_object(rule.item_shape(), &mut items[index], change)?;
+            }
             single => items[index] = single,
         }
     }

@@ -99,7 +99,7 @@ fn bytes_must_be_base64() {
 }
 
 /// Values of a shape, in any spelling that is allowed.
-fn values(shape: Shape) -> BoxedStrategy<Value> {
+pub fn values(shape: Shape) -> BoxedStrategy<Value> {
     let spellings = match shape {
         Shape::Struct(id) => {
             let fields = id.fields().iter().filter(|field| !matches!(field.name.get(), "apiVersion" | "kind"));

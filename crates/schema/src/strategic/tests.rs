@@ -96,6 +96,7 @@ fn malformed_patches_are_refused_with_their_cause() {
         (json!([]), "JSON object"),
         (json!({"containers": [{"image": "x"}]}), "merge key \"name\""),
         (json!({"containers": [7]}), "merge key \"name\""),
+        (json!({"containers": named("aaaaaaaaa")}), "the same \"name\""),
         (json!({"$patch": "shuffle"}), "$patch must be"),
         (json!({"$retainKeys": ["a"], "hostname": "h"}), "\"hostname\" is set"),
         (json!({"$setElementOrder/containers": 1}), "must be a list"),
