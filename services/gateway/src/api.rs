@@ -6,7 +6,6 @@ use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_TYPE, HeaderName};
 use http::request::Parts;
 use http::{HeaderMap, Method, Request, StatusCode};
-use hyper::body::Incoming;
 use muster_control::Store;
 use muster_objects::well_known::{DEFAULT_NAMESPACE, NAMESPACES};
 use muster_objects::{ApiError, Reason};
@@ -15,6 +14,7 @@ use muster_rpc::{Credentials, Identity};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
+use crate::body::RequestBody;
 use crate::catalog::{Part, Verb};
 use crate::negotiate::Form;
 use crate::query::Query;
@@ -53,7 +53,7 @@ impl Api {
         Self { store, credentials, bodies: body::Budget::default(), readiness_turn: Mutex::new(()) }
     }
 
-    pub async fn answer(&self, caller: Option<Identity>, request: Request<Incoming>) -> Response {
+    pub async fn answer(&self, caller: Option<Identity>, request: Request<impl RequestBody>) -> Response {
         let (head, body) = request.into_parts();
         let late = |_| Err(ApiError::new(Reason::Timeout, format_args!("no answer within {DEADLINE:?}")));
         let answer = timeout(DEADLINE, self.admit(caller.as_ref(), &head, body)).await.unwrap_or_else(late);
@@ -63,7 +63,12 @@ impl Api {
         response
     }
 
-    async fn admit(&self, caller: Option<&Identity>, head: &Parts, body: Incoming) -> Result<Response, ApiError> {
+    async fn admit(
+        &self,
+        caller: Option<&Identity>,
+        head: &Parts,
+        body: impl RequestBody,
+    ) -> Result<Response, ApiError> {
         let route = route::parse(head.uri.path());
         let caller = match (&route, caller) {
             (Some(Route::Liveness), _) => return Ok(reply::text(StatusCode::OK, "ok")),
@@ -164,4 +169,69 @@ fn method_not_allowed(method: &Method) -> ApiError {
         Reason::MethodNotAllowed,
         format_args!("the server does not allow {method} on the requested resource"),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::{BodyExt, Full};
+    use muster_rpc::{Authority, Service, StoreFlags};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// A gateway whose store hangs up on every connection.
+    async fn cut_off() -> Api {
+        let folder = tempfile::tempdir().unwrap();
+        let pems = Authority::load_or_create(folder.path()).unwrap().issue(&Service::Gateway.identity(), &[]).unwrap();
+        let credentials = Credentials::from_pems(&pems).unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let flags = StoreFlags { store: vec![listener.local_addr().unwrap().to_string()] };
+        tokio::spawn(async move { while listener.accept().await.is_ok() {} });
+        Api::new(Store::connect(&credentials, &flags).unwrap(), credentials)
+    }
+
+    async fn ask(api: &Api, caller: Option<Identity>, request: http::request::Builder) -> (u16, String) {
+        let response = api.answer(caller, request.body(Full::<Bytes>::default()).unwrap()).await;
+        let code = response.status().as_u16();
+        (code, String::from_utf8(response.into_body().collect().await.unwrap().to_bytes().into()).unwrap())
+    }
+
+    #[tokio::test]
+    async fn anonymous_callers_get_health_and_nothing_else() {
+        let api = cut_off().await;
+        for path in ["/healthz", "/livez"] {
+            assert_eq!(ask(&api, None, Request::get(path)).await, (200, "ok".into()));
+        }
+        for path in ["/version", "/api", "/openapi/v3", "/api/v1/pods", "/api/v1/namespaces/a/pods/b/log", "/nothing"] {
+            assert_eq!(ask(&api, None, Request::get(path)).await.0, 401, "{path}");
+        }
+    }
+
+    #[tokio::test]
+    async fn without_its_store_the_gateway_is_unready_but_still_describes_itself() {
+        let (api, admin) = (cut_off().await, || Some(Identity::administrator()));
+        assert_eq!(ask(&api, None, Request::get("/readyz")).await.0, 503);
+        assert_eq!(ask(&api, admin(), Request::get("/api/v1/pods")).await.0, 503);
+        assert_eq!(ask(&api, admin(), Request::get("/api/v1?timeout=32s")).await.0, 200);
+    }
+
+    #[tokio::test]
+    async fn wrong_requests_are_refused_with_a_status_before_they_reach_the_store() {
+        let api = cut_off().await;
+        let cases = [
+            (Request::get("/api/v1/gadgets"), 404),
+            (Request::get("/apis/example.com/v1"), 404),
+            (Request::post("/version"), 405),
+            (Request::delete("/api/v1/namespaces"), 405),
+            (Request::get("/api/v1/nodes").header(ACCEPT, "text/html"), 406),
+            (Request::get("/api/v1/nodes").header("Impersonate-User", "nobody"), 403),
+            (Request::patch("/api/v1/nodes/a").header(CONTENT_TYPE, "application/apply-patch+yaml"), 415),
+            (Request::post("/api/v1/namespaces/a/pods/b/binding?dryRun=All"), 400),
+        ];
+        for (request, expected) in cases {
+            let (code, text) = ask(&api, Some(Identity::administrator()), request).await;
+            let status: serde_json::Value = serde_json::from_str(&text).unwrap();
+            assert!(code == expected && status["code"] == code && status["kind"] == "Status", "{text}");
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! Reads request bodies within limits of size and time, and turns each encoding into JSON.
 
+use std::fmt::Display;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -25,6 +26,10 @@ const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// A larger YAML or protobuf body takes long enough to convert that other requests would notice.
 const MAX_INLINE_CONVERSION_BYTES: usize = 64 * 1024;
 
+pub trait RequestBody: Body<Data = Bytes, Error: Display> {}
+
+impl<B: Body<Data = Bytes, Error: Display>> RequestBody for B {}
+
 /// The memory that request bodies may take.
 pub struct Budget(Semaphore);
 
@@ -36,10 +41,7 @@ impl Default for Budget {
 
 impl Budget {
     /// The whole body, which counts against the budget until the permit is dropped.
-    pub async fn read<B>(&self, body: B) -> Result<(Bytes, SemaphorePermit<'_>), ApiError>
-    where
-        B: Body<Data = Bytes, Error: std::fmt::Display>,
-    {
+    pub async fn read(&self, body: impl RequestBody) -> Result<(Bytes, SemaphorePermit<'_>), ApiError> {
         let mut body = pin!(body);
         let mut outcome = self.reserve(0).map(|permit| (Vec::new(), permit));
         // A refused body is still read to its end, and thrown away, so that its sender gets to hear the refusal.

@@ -1,10 +1,13 @@
 //! Lists: a page at a time when the client sets a limit, and otherwise streamed, in bounded memory.
 
+use std::time::Duration;
+
 use futures_util::StreamExt;
 use http::StatusCode;
 use muster_control::Watch;
 use muster_objects::{ApiError, Cause, Reason};
 use muster_proto::v1::{ListRequest, WatchRequest, WatchResponse};
+use muster_rpc::client::CALL_TIMEOUT;
 
 use crate::api::Call;
 use crate::body::JSON;
@@ -79,7 +82,7 @@ pub async fn list(call: Call<'_>) -> Result<Response, ApiError> {
 /// A watch's initial events are one snapshot which, unlike pages, cannot expire half-way.
 async fn whole(call: &Call<'_>, request: WatchRequest, freshness: Freshness) -> Result<Response, ApiError> {
     let mut responses = call.store.watch(request).await?;
-    let first = next(&mut responses).await?;
+    let first = next(&mut responses, true).await?;
     freshness.check(first.resource_version)?;
     let mut list = call.renderer.list(first.resource_version, "");
     if !push_events(&mut list, first)? {
@@ -88,7 +91,7 @@ async fn whole(call: &Call<'_>, request: WatchRequest, freshness: Freshness) -> 
     Ok(reply::streamed(JSON, async move |sink| {
         loop {
             sink.send(list.take_piece()).await?;
-            if !push_events(&mut list, next(&mut responses).await?)? {
+            if !push_events(&mut list, next(&mut responses, true).await?)? {
                 drop(responses);
                 return sink.send(list.finish()).await;
             }
@@ -102,8 +105,11 @@ fn push_events(list: &mut List, response: WatchResponse) -> Result<bool, ApiErro
     Ok(response.initial_incomplete)
 }
 
-pub async fn next(responses: &mut Watch) -> Result<WatchResponse, ApiError> {
-    responses.next().await.unwrap_or_else(|| Err(ApiError::unavailable("the store ended the stream")))
+/// Initial events are there to be sent, so they have a deadline. Later ones come when something changes.
+pub async fn next(responses: &mut Watch, is_initial: bool) -> Result<WatchResponse, ApiError> {
+    let patience = if is_initial { CALL_TIMEOUT } else { Duration::MAX };
+    let response = tokio::time::timeout(patience, responses.next()).await.ok().flatten();
+    response.unwrap_or_else(|| Err(ApiError::unavailable("the store stopped sending")))
 }
 
 #[cfg(test)]

@@ -89,7 +89,7 @@ impl Relay {
         let error = loop {
             let response = tokio::select! {
                 () = &mut time_is_up, if !self.is_initial => break None,
-                response = list::next(&mut responses) => response,
+                response = list::next(&mut responses, self.is_initial) => response,
             };
             match response.and_then(|response| self.translate(response, &mut lines)) {
                 Ok(()) => sink.send(std::mem::take(&mut lines)).await?,
@@ -129,6 +129,7 @@ impl Relay {
     /// A stream that just ends tells the client to resume, and a 410 tells it to start afresh.
     fn finish(&mut self, error: Option<ApiError>, lines: &mut Vec<u8>) {
         let error = match error {
+            // Clients act on causes, such as a version that is too large, even where the reason is a time-out.
             Some(error) if !error.is_transient() || !error.causes.is_empty() => error,
             Some(error) if self.is_initial => {
                 ApiError::new(Reason::Expired, format_args!("the initial events were cut short: {error}"))
@@ -233,6 +234,7 @@ mod tests {
         let broken = || Err(ApiError::unavailable("gone"));
         assert_eq!(seen("", vec![added(&[2], 5, false), broken()]).await, ["ADDED 2"]);
         assert_eq!(seen("", vec![added(&[2], 5, true), broken()]).await, ["ADDED 2", "ERROR Expired"]);
+        assert_eq!(seen("", vec![added(&[2], 5, true)]).await, ["ADDED 2", "ERROR Expired"]);
         assert_eq!(
             seen("resourceVersion=1", vec![Err(ApiError::new(Reason::Expired, "old"))]).await,
             ["ERROR Expired"]
