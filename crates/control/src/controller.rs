@@ -14,7 +14,6 @@ use muster_proto::MAX_BATCH_WRITES;
 use muster_proto::v1::Write;
 use tokio::time::Instant;
 
-use crate::writes::resource_of;
 use crate::{Backoff, Outcome, Store, WorkQueue};
 
 /// Enough to keep the store's next commit full while one is on its way to disk.
@@ -147,7 +146,7 @@ impl<C: Controller> Executor<C> {
             // Versions only rise within a batch, but a repeated write may be answered after those that follow it.
             let mut needed = HashMap::<String, u64>::new();
             for (write, outcome) in writes.iter().zip(outcomes) {
-                let version = needed.entry(resource_of(write).to_owned()).or_default();
+                let version = needed.entry(write.resource().to_owned()).or_default();
                 *version = outcome.catch_up_version.max(*version);
             }
             self.catching_up.push((key, needed));

@@ -63,21 +63,6 @@ fn set_owner(dependent: Target, preconditions: Preconditions, change: Change) ->
         .into()
 }
 
-/// The resource that a write changes.
-pub(crate) fn resource_of(write: &Write) -> &str {
-    let target = match &write.operation {
-        Some(Operation::Create(create)) => return &create.resource,
-        Some(Operation::Update(update)) => &update.target,
-        Some(Operation::Patch(patch)) => &patch.target,
-        Some(Operation::Delete(delete)) => &delete.target,
-        Some(Operation::Bind(bind)) => &bind.target,
-        Some(Operation::SetStatus(status)) => &status.target,
-        Some(Operation::SetOwner(owner)) => &owner.target,
-        None => &None,
-    };
-    target.as_ref().map_or("", |target| &target.resource)
-}
-
 /// Only a map with keys that are not text fails to serialize. The store then refuses the empty body.
 fn json(value: &impl Serialize) -> Bytes {
     serde_json::to_vec(value).unwrap_or_default().into()

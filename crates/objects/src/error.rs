@@ -108,7 +108,17 @@ impl ApiError {
         Self::new(Reason::Forbidden, format_args!("{subject} is forbidden: {why}")).about(resource, name)
     }
 
-    pub fn invalid(kind: &str, name: &str, mut causes: Vec<Cause>) -> Self {
+    /// The object breaks a rule of its kind.
+    pub fn invalid(kind: &str, name: &str, causes: Vec<Cause>) -> Self {
+        Self::with_causes(Reason::Invalid, format_args!("{kind} {name:?} is invalid"), causes).about(kind, name)
+    }
+
+    /// The object has values of the wrong type for their fields.
+    pub fn undecodable(kind: &str, causes: Vec<Cause>) -> Self {
+        Self::with_causes(Reason::BadRequest, format_args!("{kind} cannot be decoded"), causes).about(kind, "")
+    }
+
+    fn with_causes(reason: Reason, summary: impl Display, mut causes: Vec<Cause>) -> Self {
         let left_out = causes.len().saturating_sub(MAX_CAUSES);
         causes.truncate(MAX_CAUSES);
         let mut faults: Vec<_> = causes.iter().map(|cause| format!("{}: {}", cause.field, cause.message)).collect();
@@ -116,10 +126,7 @@ impl ApiError {
             faults.push(format!("and {left_out} more"));
         }
         let faults = if faults.len() == 1 { faults.join("") } else { format!("[{}]", faults.join(", ")) };
-        Self {
-            causes,
-            ..Self::new(Reason::Invalid, format_args!("{kind} {name:?} is invalid: {faults}")).about(kind, name)
-        }
+        Self { causes, ..Self::new(reason, format_args!("{summary}: {faults}")) }
     }
 
     /// Whether the same request may succeed later. After most of these, a write may also have happened already.

@@ -24,6 +24,24 @@ pub mod v1 {
         }
     }
 
+    impl Write {
+        /// The resource that a write changes.
+        pub fn resource(&self) -> &str {
+            use write::Operation;
+            let target = match &self.operation {
+                Some(Operation::Create(create)) => return &create.resource,
+                Some(Operation::Update(update)) => &update.target,
+                Some(Operation::Patch(patch)) => &patch.target,
+                Some(Operation::Delete(delete)) => &delete.target,
+                Some(Operation::Bind(bind)) => &bind.target,
+                Some(Operation::SetStatus(status)) => &status.target,
+                Some(Operation::SetOwner(owner)) => &owner.target,
+                None => &None,
+            };
+            target.as_ref().map_or("", |target| &target.resource)
+        }
+    }
+
     impl From<write::Operation> for Write {
         fn from(operation: write::Operation) -> Self {
             Self { operation: Some(operation) }

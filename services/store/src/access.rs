@@ -1,0 +1,137 @@
+//! Who may do what. Administrators may do anything, each service and kubelet just what its job needs, and anyone else
+//! nothing.
+
+use muster_objects::ApiError;
+use muster_objects::well_known::{EVENTS, NODES, PODS, REPLICATION_CONTROLLERS};
+use muster_rpc::{Identity, Service};
+
+/// Something that a caller wants to do. Parts that do not apply are empty.
+#[derive(Clone, Copy, Default)]
+pub struct Access<'a> {
+    pub verb: &'a str,
+    pub resource: &'a str,
+    pub subresource: &'a str,
+    pub namespace: &'a str,
+    pub name: &'a str,
+    /// The node that the pod is bound to, or that the selector pins.
+    pub node: &'a str,
+}
+
+/// The subresource under which adopting and releasing are judged, so that they need no right to patch anything else.
+pub const OWNERS: &str = "owners";
+
+/// Verbs, resource, subresource.
+type Rule = (&'static [&'static str], &'static str, &'static str);
+
+const ANY: &str = "*";
+const READ: &[&str] = &["get", "list", "watch"];
+const PATCH: &[&str] = &["patch"];
+const RECORD_EVENTS: Rule = (&["create", "patch"], EVENTS, "");
+
+fn rules_of(service: Service) -> &'static [Rule] {
+    match service {
+        Service::Store => &[],
+        // To find the kubelet that has a pod's logs. All else it does as its caller.
+        Service::Gateway => &[(&["get"], PODS, ""), (&["get"], NODES, "")],
+        Service::NodeController => &[
+            (&["get", "list", "watch", "patch"], NODES, ""),
+            (PATCH, NODES, "status"),
+            (&["get", "list", "watch", "delete"], PODS, ""),
+            (PATCH, PODS, "status"),
+            RECORD_EVENTS,
+        ],
+        Service::ReplicationController => &[
+            (READ, REPLICATION_CONTROLLERS, ""),
+            (PATCH, REPLICATION_CONTROLLERS, "status"),
+            (&["get", "list", "watch", "create", "delete"], PODS, ""),
+            (PATCH, PODS, OWNERS),
+            RECORD_EVENTS,
+        ],
+        Service::Controllers => {
+            &[(&["get", "list", "watch", "patch", "delete"], ANY, ""), (PATCH, ANY, OWNERS), RECORD_EVENTS]
+        }
+        Service::Scheduler => &[
+            (READ, NODES, ""),
+            (READ, PODS, ""),
+            (&["create"], PODS, "binding"),
+            (PATCH, PODS, "status"),
+            RECORD_EVENTS,
+        ],
+    }
+}
+
+const OWN_NODE: &[Rule] = &[(&["get", "list", "watch", "create", "patch"], NODES, "")];
+const OWN_PODS: &[Rule] = &[(&["get", "list", "watch", "delete"], PODS, ""), (PATCH, PODS, "status")];
+
+impl Access<'_> {
+    pub fn check(&self, caller: &Identity) -> Result<(), ApiError> {
+        let allowed = caller.is_administrator()
+            || caller.service().is_some_and(|service| self.is_among(rules_of(service)))
+            || caller.node_name().is_some_and(|node| self.is_for_node(node));
+        if allowed { Ok(()) } else { Err(self.refusal(caller)) }
+    }
+
+    fn is_for_node(&self, node: &str) -> bool {
+        self.is_among(&[RECORD_EVENTS])
+            || (self.name == node && self.is_among(OWN_NODE))
+            || (self.node == node && self.is_among(OWN_PODS))
+    }
+
+    fn is_among(&self, rules: &[Rule]) -> bool {
+        rules.iter().any(|(verbs, resource, subresource)| {
+            verbs.contains(&self.verb) && [ANY, self.resource].contains(resource) && *subresource == self.subresource
+        })
+    }
+
+    fn refusal(&self, caller: &Identity) -> ApiError {
+        let (plural, group) = self.resource.split_once('.').unwrap_or((self.resource, ""));
+        let what =
+            if self.subresource.is_empty() { plural.to_owned() } else { format!("{plural}/{}", self.subresource) };
+        let scope = match self.namespace {
+            "" => "at the cluster scope".to_owned(),
+            namespace => format!("in the namespace {namespace:?}"),
+        };
+        let (user, verb) = (caller.user(), self.verb.escape_debug());
+        let why = format!("User {user:?} cannot {verb} resource {what:?} in API group {group:?} {scope}");
+        ApiError::forbidden(self.resource, self.name, why)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn may(caller: &Identity, verb: &str, resource: &str, subresource: &str, name: &str, node: &str) -> bool {
+        Access { verb, resource, subresource, namespace: "", name, node }.check(caller).is_ok()
+    }
+
+    #[test]
+    fn a_kubelet_reaches_only_its_own_node_and_pods() {
+        let kubelet = Identity::node("a");
+        assert!(may(&kubelet, "patch", NODES, "", "a", "") && may(&kubelet, "patch", PODS, "status", "web", "a"));
+        assert!(!may(&kubelet, "patch", NODES, "", "b", "") && !may(&kubelet, "patch", NODES, "status", "a", ""));
+        assert!(!may(&kubelet, "watch", PODS, "", "", "") && !may(&kubelet, "delete", PODS, "", "a", "b"));
+        assert!(!may(&kubelet, "create", PODS, "", "web", "a"));
+    }
+
+    #[test]
+    fn a_service_has_only_the_rights_of_its_job() {
+        let scheduler = Service::Scheduler.identity();
+        assert!(may(&scheduler, "create", PODS, "binding", "web", ""));
+        assert!(
+            !may(&scheduler, "create", PODS, "", "web", "")
+                && !may(&scheduler, "get", REPLICATION_CONTROLLERS, "", "web", "")
+        );
+        assert!(!may(&Service::Gateway.identity(), "list", PODS, "", "", ""));
+    }
+
+    #[test]
+    fn a_stranger_is_told_what_was_refused() {
+        let access =
+            Access { verb: "get", resource: PODS, subresource: "log", namespace: "default", name: "web", node: "" };
+        assert_eq!(
+            access.check(&Identity::new("someone", &[])).unwrap_err().message,
+            r#"pods "web" is forbidden: User "someone" cannot get resource "pods/log" in API group "" in the namespace "default""#
+        );
+    }
+}

@@ -1,0 +1,128 @@
+//! One version of one object: its bytes, and the few facts that selectors and preconditions need.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use muster_kinds::Kind;
+use muster_objects::{ApiError, Key, Labels};
+use muster_proto::v1::Object;
+use serde_json::Value;
+
+/// The field by which kubelets select their pods, and which the store therefore indexes.
+pub const NODE_FIELD: &str = "spec.nodeName";
+pub const NAME_FIELD: &str = "metadata.name";
+pub const NAMESPACE_FIELD: &str = "metadata.namespace";
+
+pub struct Record {
+    pub kind: &'static Kind,
+    pub key: Key,
+    pub version: u64,
+    pub json: Bytes,
+    pub uid: Box<str>,
+    pub is_deleting: bool,
+    pub labels: Labels,
+    /// In the order of the kind's selectable fields.
+    fields: Box<[Box<str>]>,
+}
+
+impl Record {
+    /// Stamps the object with `version`, or with none if that is zero, and serializes it.
+    pub fn seal(kind: &'static Kind, key: Key, version: u64, object: &mut Value) -> Self {
+        if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut).filter(|_| version > 0) {
+            metadata.insert("resourceVersion".into(), version.to_string().into());
+        }
+        // Copying sheds the spare capacity, which would otherwise live as long as the object.
+        Self::describe(kind, key, version, Bytes::copy_from_slice(&to_json(object)), object)
+    }
+
+    /// Reads what a back end kept.
+    pub fn restore(kind: &'static Kind, key: Key, json: &[u8]) -> anyhow::Result<Self> {
+        let object: Value = serde_json::from_slice(json)?;
+        let version = text(&object["metadata"]["resourceVersion"]).parse()?;
+        Ok(Self::describe(kind, key, version, Bytes::copy_from_slice(json), &object))
+    }
+
+    fn describe(kind: &'static Kind, key: Key, version: u64, json: Bytes, object: &Value) -> Self {
+        let metadata = &object["metadata"];
+        let labels = metadata["labels"].as_object().into_iter().flatten();
+        let fields =
+            kind.selectable_fields.iter().map(|field| match field.path.iter().fold(object, |at, step| &at[step]) {
+                Value::Null => field.absent.into(),
+                Value::String(value) => value.as_str().into(),
+                other => other.to_string().into(),
+            });
+        Self {
+            kind,
+            key,
+            version,
+            json,
+            uid: text(&metadata["uid"]).into(),
+            is_deleting: !metadata["deletionTimestamp"].is_null(),
+            labels: labels.map(|(key, value)| (key.as_str(), text(value))).collect(),
+            fields: fields.collect(),
+        }
+    }
+
+    pub fn parse(&self) -> Result<Value, ApiError> {
+        let unreadable =
+            |error| ApiError::internal(format_args!("{} {} is unreadable: {error}", self.kind.resource, self.key));
+        serde_json::from_slice(&self.json).map_err(unreadable)
+    }
+
+    /// The same state under a later version, as a watcher sees an object leave its selection.
+    pub fn restamped(self: &Arc<Self>, version: u64) -> Arc<Self> {
+        let seal = |mut object| Arc::new(Self::seal(self.kind, self.key.clone(), version, &mut object));
+        self.parse().map_or_else(|_| self.clone(), seal)
+    }
+
+    pub fn field(&self, name: &str) -> Option<&str> {
+        match name {
+            NAME_FIELD => Some(&self.key.name),
+            NAMESPACE_FIELD => Some(&self.key.namespace),
+            _ => self
+                .kind
+                .selectable_fields
+                .iter()
+                .zip(&self.fields)
+                .find(|(field, _)| field.name == name)
+                .map(|(_, value)| &**value),
+        }
+    }
+
+    /// The node that a pod is bound to.
+    pub fn node(&self) -> Option<&str> {
+        self.field(NODE_FIELD).filter(|node| !node.is_empty())
+    }
+
+    pub fn to_object(&self) -> Object {
+        Object { json: self.json.clone(), resource_version: self.version }
+    }
+}
+
+/// One step of the store's history.
+pub struct Change {
+    pub before: Option<Arc<Record>>,
+    /// For a removal, the object's last state under the version of the removal.
+    pub after: Arc<Record>,
+    pub removed: bool,
+}
+
+impl Change {
+    /// The object afterwards, if there is one.
+    pub fn live(&self) -> Option<&Arc<Record>> {
+        (!self.removed).then_some(&self.after)
+    }
+}
+
+/// Canonical JSON: a `Value` keeps its keys sorted.
+pub fn to_json(object: &Value) -> Vec<u8> {
+    let mut json = Vec::with_capacity(4096);
+    // Neither a `Value` nor a `Vec` can make this fail.
+    let _ = serde_json::to_writer(&mut json, object);
+    json
+}
+
+/// A string's content, and nothing for any other value.
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}

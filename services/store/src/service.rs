@@ -1,0 +1,162 @@
+//! `StoreService` over gRPC: parse, authorize, make one call, convert the answer.
+
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
+use muster_objects::{ApiError, Reason};
+use muster_proto::MAX_BATCH_WRITES;
+use muster_proto::v1::store_service_server::StoreService;
+use muster_proto::v1::write::Operation;
+use muster_proto::v1::{
+    AuthorizeRequest, AuthorizeResponse, BatchRequest, BatchResponse, CreateRequest, CreateResponse, DeleteRequest,
+    DeleteResponse, GetRequest, GetResponse, LeadRequest, LeadResponse, ListRequest, ListResponse, Object, Outcome,
+    PatchRequest, PatchResponse, UpdateRequest, UpdateResponse, WatchRequest, WatchResponse, WriteResult,
+};
+use muster_rpc::Identity;
+use muster_rpc::status::{to_failure, to_status};
+use tokio::sync::mpsc;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::access::Access;
+use crate::leaders::Leaders;
+use crate::state::{Filter, SharedState, Start};
+use crate::watch;
+use crate::write::{Address, Part};
+use crate::writer::{Answer, Call, Writes};
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub struct StoreApi {
+    state: SharedState,
+    writes: Writes,
+    leaders: Leaders,
+}
+
+impl StoreApi {
+    pub fn new(state: SharedState, writes: Writes, leaders: Leaders) -> Self {
+        Self { state, writes, leaders }
+    }
+
+    async fn write_one<T>(
+        &self,
+        request: Request<T>,
+        operation: fn(T) -> Operation,
+    ) -> Result<Option<WriteResult>, Status> {
+        let (caller, request) = opened(request)?;
+        let call = Call { caller, writes: vec![operation(request).into()], fence: None, wants_objects: true };
+        let answer = self.writes.submit(call).await.map_err(to_status)?.pop();
+        answer.map(|answer| answer.result).transpose().map_err(to_status)
+    }
+
+    fn read_one(&self, caller: &Identity, request: GetRequest) -> Result<Object, ApiError> {
+        let address = Address::parse(request.target)?;
+        let part = Part::parse(address.kind, request.subresource)?;
+        let found = self.state.lock().get(address.kind, &address.key).cloned();
+        let record = address.authorized(caller, "get", part.name(), found)?;
+        part.view(&record)
+    }
+}
+
+fn opened<T>(request: Request<T>) -> Result<(Identity, T), Status> {
+    Ok((Identity::of(&request)?, request.into_inner()))
+}
+
+fn authorized_filter(
+    caller: &Identity,
+    verb: &str,
+    collection: Option<muster_proto::v1::Collection>,
+) -> Result<Filter, ApiError> {
+    let filter = Filter::parse(collection)?;
+    let (name, node) = (filter.name().unwrap_or_default(), filter.node().unwrap_or_default());
+    Access { verb, resource: filter.kind.resource, subresource: "", namespace: &filter.namespace, name, node }
+        .check(caller)?;
+    Ok(filter)
+}
+
+fn outcome(Answer { result, catch_up_version }: Answer) -> Outcome {
+    let resource_version =
+        result.as_ref().ok().and_then(|done| done.object.as_ref()).map_or(0, |object| object.resource_version);
+    Outcome { failure: result.err().map(to_failure), resource_version, catch_up_version }
+}
+
+#[tonic::async_trait]
+impl StoreService for StoreApi {
+    type WatchStream = BoxStream<'static, Result<WatchResponse, Status>>;
+    type LeadStream = BoxStream<'static, Result<LeadResponse, Status>>;
+
+    async fn create(&self, request: Request<CreateRequest>) -> Reply<CreateResponse> {
+        Ok(CreateResponse { result: self.write_one(request, Operation::Create).await? }.into())
+    }
+
+    async fn update(&self, request: Request<UpdateRequest>) -> Reply<UpdateResponse> {
+        Ok(UpdateResponse { result: self.write_one(request, Operation::Update).await? }.into())
+    }
+
+    async fn patch(&self, request: Request<PatchRequest>) -> Reply<PatchResponse> {
+        Ok(PatchResponse { result: self.write_one(request, Operation::Patch).await? }.into())
+    }
+
+    async fn delete(&self, request: Request<DeleteRequest>) -> Reply<DeleteResponse> {
+        Ok(DeleteResponse { result: self.write_one(request, Operation::Delete).await? }.into())
+    }
+
+    async fn batch(&self, request: Request<BatchRequest>) -> Reply<BatchResponse> {
+        let (caller, BatchRequest { writes, fence }) = opened(request)?;
+        if writes.len() > MAX_BATCH_WRITES {
+            let message = format!("writes has {} entries, and a batch takes {MAX_BATCH_WRITES}", writes.len());
+            return Err(to_status(ApiError::new(Reason::RequestEntityTooLarge, message)));
+        }
+        let answers =
+            self.writes.submit(Call { caller, writes, fence, wants_objects: false }).await.map_err(to_status)?;
+        Ok(BatchResponse { outcomes: answers.into_iter().map(outcome).collect() }.into())
+    }
+
+    async fn get(&self, request: Request<GetRequest>) -> Reply<GetResponse> {
+        let (caller, request) = opened(request)?;
+        Ok(GetResponse { object: Some(self.read_one(&caller, request).map_err(to_status)?) }.into())
+    }
+
+    async fn list(&self, request: Request<ListRequest>) -> Reply<ListResponse> {
+        let (caller, request) = opened(request)?;
+        let filter = authorized_filter(&caller, "list", request.collection).map_err(to_status)?;
+        Ok(self.state.lock().list(&filter, request.limit, &request.continue_token).map_err(to_status)?.into())
+    }
+
+    async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
+        let (caller, request) = opened(request)?;
+        let filter = authorized_filter(&caller, "watch", request.collection).map_err(to_status)?;
+        let start = match request.after_version {
+            _ if request.send_initial => Start::Snapshot,
+            0 => Start::Now,
+            version => Start::After(version),
+        };
+        let responses = watch::open(&self.state, caller.user(), filter, start).map_err(to_status)?;
+        Ok(responses.map_err(to_status).boxed().into())
+    }
+
+    async fn lead(&self, request: Request<Streaming<LeadRequest>>) -> Reply<Self::LeadStream> {
+        let (caller, mut requests) = opened(request)?;
+        let name = requests.message().await?.unwrap_or_default().role;
+        let role = self.leaders.role_for(&caller, &name).map_err(to_status)?;
+        let (writes, (announce, mut announced)) = (self.writes.clone(), mpsc::channel(2));
+        tokio::spawn(async move {
+            let answers = requests.take_while(|request| std::future::ready(request.is_ok())).map(drop);
+            let barrier = Call { caller, writes: Vec::new(), fence: None, wants_objects: false };
+            if let Err(error) =
+                role.serve(answers, &announce, async move || writes.submit(barrier).await.map(drop)).await
+            {
+                let _ = announce.try_send(Err(error));
+            }
+        });
+        let announcements = stream::poll_fn(move |context| announced.poll_recv(context));
+        Ok(announcements.map_ok(|fence| LeadResponse { fence: Some(fence) }).map_err(to_status).boxed().into())
+    }
+
+    async fn authorize(&self, request: Request<AuthorizeRequest>) -> Reply<AuthorizeResponse> {
+        let (caller, AuthorizeRequest { verb, target, subresource }) = opened(request)?;
+        let target = target.ok_or_else(|| to_status(ApiError::bad_request("target is required")))?;
+        let (resource, namespace, name) = (&target.resource, &target.namespace, &target.name);
+        let access = Access { verb: &verb, resource, subresource: &subresource, namespace, name, node: "" };
+        access.check(&caller).map_err(to_status)?;
+        Ok(AuthorizeResponse {}.into())
+    }
+}

@@ -1,0 +1,121 @@
+//! What readers see: every durable object, recent history, and the open watches. It does no I/O.
+
+mod filter;
+mod history;
+mod list;
+mod table;
+#[cfg(test)]
+mod tests;
+mod watchers;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use muster_kinds::Kind;
+use muster_objects::{ApiError, Key, Reason};
+use muster_proto::v1::WatchResponse;
+use tokio::sync::Notify;
+
+pub use self::filter::Filter;
+use self::history::History;
+use self::table::Table;
+use self::watchers::{Event, Watchers};
+pub use self::watchers::{Start, WatchId};
+use crate::record::{Change, Record};
+
+#[derive(Clone)]
+pub struct SharedState(Arc<Mutex<State>>);
+
+impl SharedState {
+    pub fn new(state: State) -> Self {
+        Self(Arc::new(Mutex::new(state)))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub struct State {
+    version: u64,
+    tables: HashMap<&'static str, Table>,
+    history: History,
+    watchers: Watchers,
+}
+
+impl State {
+    /// No objects yet, and no history before `version`.
+    pub fn new(version: u64) -> Self {
+        Self { version, tables: HashMap::new(), history: History::new(version), watchers: Watchers::default() }
+    }
+
+    pub fn restore(&mut self, record: Arc<Record>) {
+        self.tables.entry(record.kind.resource).or_default().put(record);
+    }
+
+    pub fn apply(&mut self, change: Change) {
+        let table = self.tables.entry(change.after.kind.resource).or_default();
+        match change.live() {
+            Some(record) => table.put(record.clone()),
+            None => table.remove(&change.after.key),
+        }
+        self.version = change.after.version;
+        self.watchers.dispatch(&change);
+        self.history.push(change);
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// A version that every watch of the whole resource reaches, and that covers all its changes so far.
+    pub fn latest_version_of(&self, kind: &Kind) -> u64 {
+        self.history.latest(kind)
+    }
+
+    pub fn get(&self, kind: &Kind, key: &Key) -> Option<&Arc<Record>> {
+        self.tables.get(kind.resource)?.get(key)
+    }
+
+    /// The objects that pass, in order, after a key.
+    pub fn select<'a>(
+        &'a self,
+        filter: &'a Filter,
+        after: Option<&Key>,
+    ) -> impl Iterator<Item = &'a Arc<Record>> + use<'a> {
+        let candidates = self.tables.get(filter.kind.resource).map(|table| table.candidates(filter, after));
+        candidates.into_iter().flatten().filter(|record| filter.matches(record))
+    }
+
+    /// Opens a watch. `wake` is notified whenever [`Self::drain`] has something new.
+    pub fn watch(&mut self, user: &str, filter: Filter, start: Start, wake: Arc<Notify>) -> Result<WatchId, ApiError> {
+        let (backlog, snapshot) = match start {
+            Start::Snapshot => (self.select(&filter, None).cloned().map(Event::added).collect(), Some(self.version)),
+            Start::Now => (Default::default(), None),
+            Start::After(version) => (
+                self.changes_after(filter.kind, version)?.filter_map(|change| Event::of(change, &filter)).collect(),
+                None,
+            ),
+        };
+        self.watchers.add(user, filter, backlog, snapshot, wake)
+    }
+
+    /// A watch's next events. Without any, the response still tells how far the watch has come.
+    pub fn drain(&mut self, id: WatchId) -> Result<WatchResponse, ApiError> {
+        self.watchers.drain(id, self.version)
+    }
+
+    pub fn unwatch(&mut self, id: WatchId) {
+        self.watchers.remove(id);
+    }
+
+    fn changes_after(&self, kind: &'static Kind, version: u64) -> Result<impl Iterator<Item = &Change>, ApiError> {
+        let expired = |why| ApiError::new(Reason::Expired, why);
+        if version > self.version {
+            return Err(expired(format!("resource version {version} is ahead of the store's, {}", self.version)));
+        }
+        self.history
+            .after(kind, version)
+            .map_err(|oldest| expired(format!("too old resource version: {version} ({oldest})")))
+    }
+}

@@ -1,0 +1,61 @@
+//! One watch as a gRPC stream.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{Stream, stream};
+use muster_objects::ApiError;
+use muster_proto::v1::WatchResponse;
+use tokio::sync::Notify;
+
+use crate::state::{Filter, SharedState, Start, WatchId};
+
+/// A quiet watch is told this often how far the store has come, so that it can still resume after a break.
+const PROGRESS_PERIOD: Duration = Duration::from_secs(30);
+
+struct Watch {
+    state: SharedState,
+    id: WatchId,
+    wake: Arc<Notify>,
+    /// The version last sent.
+    reported: Option<u64>,
+}
+
+/// Registers the watch now, so that it misses nothing however late the stream is first read.
+pub fn open(
+    state: &SharedState,
+    user: &str,
+    filter: Filter,
+    start: Start,
+) -> Result<impl Stream<Item = Result<WatchResponse, ApiError>> + use<>, ApiError> {
+    let wake = Arc::new(Notify::new());
+    let id = state.lock().watch(user, filter, start, wake.clone())?;
+    wake.notify_one();
+    let watch = Watch { state: state.clone(), id, wake, reported: None };
+    Ok(stream::unfold(Some(watch), async |watch| {
+        let mut watch = watch?;
+        let response = watch.next().await;
+        let goes_on = response.is_ok().then_some(watch);
+        Some((response, goes_on))
+    }))
+}
+
+impl Watch {
+    async fn next(&mut self) -> Result<WatchResponse, ApiError> {
+        loop {
+            let _ = tokio::time::timeout(PROGRESS_PERIOD, self.wake.notified()).await;
+            let response = self.state.lock().drain(self.id)?;
+            let version = Some(response.resource_version);
+            if !response.events.is_empty() || self.reported != version {
+                self.reported = version;
+                return Ok(response);
+            }
+        }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.state.lock().unwatch(self.id);
+    }
+}

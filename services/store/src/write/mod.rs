@@ -1,0 +1,170 @@
+//! Decides one write: a synchronous function from the objects, the caller and the time to a change or a refusal.
+
+mod address;
+mod create;
+mod decode;
+mod delete;
+mod narrow;
+mod part;
+mod patch;
+mod staged;
+#[cfg(test)]
+mod tests;
+mod update;
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use muster_kinds::Kind;
+use muster_objects::{ApiError, Key, Reason};
+use muster_proto::v1::write::Operation;
+use muster_proto::v1::{Preconditions, Write, WriteOptions, WriteResult};
+use muster_rpc::Identity;
+use serde_json::{Map, Value};
+
+pub use self::address::{Address, kind_of};
+pub use self::delete::SYSTEM_NAMESPACES;
+pub use self::part::Part;
+pub use self::staged::Staged;
+use crate::record::{Change, Record, to_json};
+use crate::state::State;
+
+/// With its key it fits one commit, and it leaves room to mark an object of Kubernetes' 1 MiB for deletion.
+const MAX_OBJECT_BYTES: usize = 1400 * 1024;
+/// An object that grew to the limit must still take a deletion mark.
+const DELETION_MARK_BYTES: usize = 1024;
+
+pub struct Context<'a> {
+    pub state: &'a State,
+    pub staged: &'a Staged,
+    pub caller: &'a Identity,
+    pub now: Timestamp,
+    pub random: &'a mut fastrand::Rng,
+}
+
+pub struct Decision {
+    pub result: WriteResult,
+    /// `None` for a dry run, and for a write that changes nothing.
+    pub change: Option<Change>,
+}
+
+/// An object as a write would leave it.
+struct Draft {
+    address: Address,
+    before: Option<Arc<Record>>,
+    object: Value,
+    warnings: Vec<String>,
+    options: WriteOptions,
+}
+
+impl Draft {
+    /// Starts from a stored object, if it meets the preconditions.
+    fn of(before: Arc<Record>, preconditions: Option<Preconditions>) -> Result<Self, ApiError> {
+        let preconditions = preconditions.unwrap_or_default();
+        check_preconditions(&before, &preconditions.uid, preconditions.resource_version)?;
+        let address = Address { kind: before.kind, key: before.key.clone() };
+        Ok(Self {
+            address,
+            object: before.parse()?,
+            before: Some(before),
+            warnings: Vec::new(),
+            options: WriteOptions::default(),
+        })
+    }
+}
+
+impl Context<'_> {
+    pub fn decide(&mut self, write: Write) -> Result<Decision, ApiError> {
+        let draft = match write.operation.ok_or_else(|| ApiError::bad_request("the write has no operation"))? {
+            Operation::Create(request) => self.create(request),
+            Operation::Update(request) => self.update(request),
+            Operation::Patch(request) => self.patch(request),
+            Operation::Delete(request) => self.delete(request),
+            Operation::Bind(request) => self.bind(request),
+            Operation::SetStatus(request) => self.set_status(request),
+            Operation::SetOwner(request) => self.set_owner(request),
+        }?;
+        self.conclude(draft)
+    }
+
+    /// The latest change to the write's resource, staged ones included.
+    pub fn latest_version_for(&self, write: &Write) -> u64 {
+        let latest = |kind| self.staged.latest_version_of(kind).unwrap_or_else(|| self.state.latest_version_of(kind));
+        muster_kinds::by_resource(write.resource()).map_or(0, latest)
+    }
+
+    fn get(&self, kind: &Kind, key: &Key) -> Option<&Arc<Record>> {
+        self.staged.get(kind, key).map_or_else(|| self.state.get(kind, key), Change::live)
+    }
+
+    /// The stored object, if there is one and the caller may do this to it.
+    fn existing(&self, address: &Address, verb: &str, subresource: &str) -> Result<Arc<Record>, ApiError> {
+        address.authorized(self.caller, verb, subresource, self.get(address.kind, &address.key).cloned())
+    }
+
+    fn conclude(&self, draft: Draft) -> Result<Decision, ApiError> {
+        let Draft { address: Address { kind, key }, before, mut object, warnings, options } = draft;
+        let removed = self.is_due_for_removal(kind, &key, &object);
+        if let Some(unchanged) = before.as_ref().filter(|before| !removed && before.json == to_json(&object)) {
+            return Ok(Decision {
+                result: WriteResult { object: Some(unchanged.to_object()), warnings, removed },
+                change: None,
+            });
+        }
+        let version = match &before {
+            _ if !options.dry_run => self.state.version() + self.staged.len() as u64 + 1,
+            Some(before) => before.version,
+            None => 0,
+        };
+        let after = Arc::new(Record::seal(kind, key, version, &mut object));
+        if after.json.len() > MAX_OBJECT_BYTES + if after.is_deleting { DELETION_MARK_BYTES } else { 0 } {
+            let message =
+                format!("the object would take {} bytes, and the limit is {MAX_OBJECT_BYTES}", after.json.len());
+            return Err(ApiError::new(Reason::RequestEntityTooLarge, message).about(kind.resource, &after.key.name));
+        }
+        let result = WriteResult { object: Some(after.to_object()), warnings, removed };
+        Ok(Decision { result, change: (!options.dry_run).then_some(Change { before, after, removed }) })
+    }
+}
+
+/// An empty UID and a zero version accept any.
+fn check_preconditions(stored: &Record, uid: &str, version: u64) -> Result<(), ApiError> {
+    let why = if !uid.is_empty() && uid != &*stored.uid {
+        format!("Precondition failed: UID in precondition: {uid:?}, UID in object meta: {:?}", stored.uid)
+    } else if version != 0 && version != stored.version {
+        "the object has been modified; please apply your changes to the latest version and try again".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(ApiError::conflict(stored.kind.resource, &stored.key.name, why))
+}
+
+/// A value's members. Anything that is not an object becomes an empty one first, so no input can make this fail.
+fn members(value: &mut Value) -> &mut Map<String, Value> {
+    match value {
+        Value::Object(members) => members,
+        other => {
+            *other = Value::Object(Map::new());
+            members(other)
+        }
+    }
+}
+
+/// The members of a top-level part of an object, such as its `metadata`.
+fn section<'a>(object: &'a mut Value, name: &str) -> &'a mut Map<String, Value> {
+    members(members(object).entry(name).or_insert(Value::Null))
+}
+
+/// Sets a member, or removes it for a value that canonical form leaves out.
+fn set(members: &mut Map<String, Value>, name: &str, value: impl Into<Value>) {
+    match value.into() {
+        Value::Null => members.remove(name),
+        Value::Array(items) if items.is_empty() => members.remove(name),
+        value => members.insert(name.into(), value),
+    };
+}
+
+/// Takes a list out of its object, to be edited and [`set`] again.
+fn take_list(members: &mut Map<String, Value>, name: &str) -> Vec<Value> {
+    if let Some(Value::Array(items)) = members.remove(name) { items } else { Vec::new() }
+}

@@ -1,0 +1,124 @@
+//! Replacing and patching. Both arrive at a proposed document, of which each part takes only what is its own.
+
+use std::sync::Arc;
+
+use muster_kinds::Kind;
+use muster_objects::{ApiError, Cause};
+use muster_proto::v1::{PatchRequest, UpdateRequest, WriteOptions};
+use serde_json::Value;
+
+use super::create::namespace_for;
+use super::{Address, Context, Draft, Part, check_preconditions, decode, members, patch, section, set};
+use crate::record::{Record, text};
+
+/// Only the store sets these.
+pub(super) const SYSTEM_METADATA: &[&str] = &[
+    "uid",
+    "resourceVersion",
+    "generation",
+    "creationTimestamp",
+    "deletionTimestamp",
+    "deletionGracePeriodSeconds",
+    "selfLink",
+];
+
+impl Context<'_> {
+    pub(super) fn update(&self, request: UpdateRequest) -> Result<Draft, ApiError> {
+        let address = Address::parse(request.target)?;
+        let part = Part::parse(address.kind, request.subresource)?;
+        let stored = self.existing(&address, "update", part.name())?;
+        replace(stored, part, decode::parse(&request.json)?, request.options.unwrap_or_default())
+    }
+
+    pub(super) fn patch(&self, request: PatchRequest) -> Result<Draft, ApiError> {
+        let patch_type = request.patch_type();
+        let address = Address::parse(request.target)?;
+        let part = Part::parse(address.kind, request.subresource)?;
+        let stored = self.existing(&address, "patch", part.name())?;
+        let (mut document, (api_version, kind)) = (part.document(&stored)?, part.type_in(address.kind));
+        patch::apply(&mut document, patch_type, decode::parse(&request.json)?, decode::schema(api_version, kind)?)?;
+        replace(stored, part, document, request.options.unwrap_or_default())
+    }
+}
+
+fn replace(stored: Arc<Record>, part: Part, mut proposed: Value, options: WriteOptions) -> Result<Draft, ApiError> {
+    let (kind, (api_version, kind_name)) = (stored.kind, part.type_in(stored.kind));
+    let mut warnings = decode::conform(&mut proposed, api_version, kind_name, options.field_validation())?;
+    check_identity(&stored, &proposed["metadata"])?;
+    let mut draft = Draft::of(stored, None)?;
+    let checked = match part {
+        Part::Whole => revise(kind, &mut draft.object, proposed),
+        Part::Scale => {
+            let mut scaled = draft.object.clone();
+            set(section(&mut scaled, "spec"), "replicas", proposed["spec"]["replicas"].as_i64().unwrap_or(0));
+            // Warnings about the rest of the spec are not about this write.
+            revise(kind, &mut draft.object, scaled).map(|_| Vec::new())
+        }
+        Part::Status => {
+            *section(&mut draft.object, "status") = std::mem::take(section(&mut proposed, "status"));
+            kind.check_status(&draft.object["status"]).map(|()| Vec::new())
+        }
+    };
+    warnings.extend(checked.map_err(|causes| ApiError::invalid(kind.kind, &draft.address.key.name, causes))?);
+    Ok(Draft { warnings, options, ..draft })
+}
+
+/// The proposal must be about the stored object, and about its current version if it names one.
+fn check_identity(stored: &Record, metadata: &Value) -> Result<(), ApiError> {
+    let (name, wanted) = (text(&metadata["name"]), &*stored.key.name);
+    if name != wanted {
+        return Err(ApiError::bad_request(format_args!(
+            "metadata.name is {name:?}, but the request is for {wanted:?}"
+        )));
+    }
+    namespace_for(stored.kind, &stored.key.namespace, text(&metadata["namespace"]))?;
+    let version = match text(&metadata["resourceVersion"]) {
+        "" => 0,
+        version => version.parse().map_err(|_| {
+            let cause =
+                Cause::invalid("metadata.resourceVersion", version, "must be a version that the server gave out");
+            ApiError::invalid(stored.kind.kind, name, vec![cause])
+        })?,
+    };
+    check_preconditions(stored, text(&metadata["uid"]), version)
+}
+
+/// Replaces `object` with the proposal, except for its status and system metadata. Gives warnings.
+fn revise(kind: &Kind, object: &mut Value, mut proposed: Value) -> Result<Vec<String>, Vec<Cause>> {
+    let old_metadata = &object["metadata"];
+    let metadata = section(&mut proposed, "metadata");
+    for field in SYSTEM_METADATA.iter().chain(&["namespace"]) {
+        set(metadata, field, old_metadata[field].clone());
+    }
+    if kind.has_status {
+        set(members(&mut proposed), "status", object["status"].clone());
+    }
+    let warnings = kind.prepare_update(&mut proposed, object)?;
+    if !old_metadata["deletionTimestamp"].is_null() {
+        check_no_new_finalizers(old_metadata, &proposed["metadata"])?;
+    }
+    if kind.has_generation && !wishes(object).eq(wishes(&proposed)) {
+        let generation = old_metadata["generation"].as_i64().unwrap_or(0).saturating_add(1);
+        set(section(&mut proposed, "metadata"), "generation", generation);
+    }
+    *object = proposed;
+    Ok(warnings)
+}
+
+/// What an object asks for: all but its metadata and status.
+fn wishes(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    object.as_object().into_iter().flatten().filter(|(name, _)| !["metadata", "status"].contains(&name.as_str()))
+}
+
+fn check_no_new_finalizers(old: &Value, new: &Value) -> Result<(), Vec<Cause>> {
+    let names = |metadata| -> std::collections::BTreeSet<&str> {
+        Value::get(metadata, "finalizers").and_then(Value::as_array).into_iter().flatten().map(text).collect()
+    };
+    match names(new).difference(&names(old)).next() {
+        None => Ok(()),
+        Some(added) => {
+            let why = format!("{added:?} is new, and no finalizer can be added to an object that is being deleted");
+            Err(vec![Cause::forbidden("metadata.finalizers", why)])
+        }
+    }
+}
