@@ -98,7 +98,7 @@ fn tls_config(config: &Kubeconfig) -> anyhow::Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&config.ca_pem).flatten());
     ensure!(!roots.is_empty(), "its certificate-authority holds no certificate");
-    #[allow(deprecated, reason = "the provider that rustls prefers needs more than a C compiler to build")]
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds with a C compiler alone")]
     let provider = rustls::crypto::ring::default_provider();
     let builder = ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
     let builder = builder.with_root_certificates(roots);

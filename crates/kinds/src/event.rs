@@ -89,7 +89,8 @@ impl Rules for Events {
         }
         if timed {
             let component = event["reportingComponent"].text();
-            root.child("reportingComponent").present_and_spelled(component, names::check_qualified_name);
+            root.child("reportingComponent").present(component);
+            root.child("reportingComponent").spelled(component, names::check_qualified_name);
             for name in ["reportingInstance", "action", "reason"] {
                 if root.child(name).present(event[name].text()) && event[name].text().len() > MAX_WORD_BYTES {
                     root.child(name).invalid(&event[name], format_args!("must be no more than {MAX_WORD_BYTES} bytes"));

@@ -70,7 +70,8 @@ impl Rules for Nodes {
 
     fn validate(&self, node: &Value, old: Option<&Value>, root: &Field) {
         let (spec, at) = (&node["spec"], root.child("spec"));
-        check_taints(spec["taints"].items(), &at.child("taints"));
+        // Taints are in the spec, but this is where Kubernetes reports them.
+        check_taints(spec["taints"].items(), &root.child("metadata.taints"));
         check_pod_ranges(spec["podCIDRs"].items(), &at.child("podCIDRs"));
         let Some(old) = old else { return self.check_status(&node["status"], &root.child("status")) };
         for name in ["podCIDRs", "providerID"] {

@@ -84,7 +84,7 @@ fn a_fault_names_its_file_line_and_field() {
     assert_refused(format!("{POD}---\n{POD}    imag: x\n"), "m.yaml:22: ", "spec.containers[0].imag: unknown field");
     assert_refused(POD.replace("  name: web\n  l", "  l"), "m.yaml:3: ", "metadata.name: Required");
     assert_refused(format!("{POD}    image: again\n"), "m.yaml:11: ", "image");
-    assert_refused(POD.replace("  labels", "\tlabels"), "m.yaml:5: ", "tab");
+    assert_refused(POD.replace("  name: web\n  l", "\tname: web\n  l"), "m.yaml:4: ", "tab");
     assert_refused([POD.as_bytes(), b"# caf\xe9\n"].concat(), "m.yaml:11: ", "UTF-8");
     assert_refused(format!("kind: List\nitems:\n- {}\n- 7\n", pod()), "m.yaml:4: ", "expected an object");
     assert_refused("{\"kind\": \"Pod\",\n\"kind\": \"Node\"}", "m.yaml:2: ", "kind");

@@ -15,7 +15,8 @@ const PROFILE_TYPES: &[&str] = &["Localhost", "RuntimeDefault", "Unconfined"];
 pub fn check_pod(spec: &PodSpec, at: &Field) {
     let is_on = |flag: Option<bool>| flag == Some(true);
     if is_on(spec.share_process_namespace) && is_on(spec.host_pid) {
-        at.child("shareProcessNamespace").invalid(true, "cannot be combined with hostPID");
+        // The field is on the spec itself, but this is where Kubernetes reports it.
+        at.child("securityContext.shareProcessNamespace").invalid(true, "cannot be combined with hostPID");
     }
     if spec.host_users == Some(false) {
         for name in chosen([

@@ -1,0 +1,344 @@
+//! The registry as the store and the gateway use it.
+#![cfg(test)]
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use muster_kinds::{Kind, all, by_resource, unheeded_fields};
+use muster_objects::Cause;
+use muster_schema::Schema;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+fn merge(target: &mut Value, patch: &Value) {
+    let (Some(fields), Some(changes)) = (target.as_object_mut(), patch.as_object()) else {
+        return *target = patch.clone();
+    };
+    changes.iter().for_each(|(name, change)| merge(fields.entry(name).or_insert(Value::Null), change));
+}
+
+fn kind_of(object: &Value) -> &'static Kind {
+    all().iter().find(|kind| object["kind"] == kind.kind).unwrap()
+}
+
+fn conformed(mut object: Value) -> Value {
+    let unknown = Schema::of("v1", kind_of(&object).kind).unwrap().conform(&mut object, "").unwrap();
+    assert_eq!(unknown, [""; 0]);
+    object
+}
+
+/// A valid object with one part patched.
+fn sample(part: &str, patch: Value) -> Value {
+    let spec = json!({"containers": [{"name": "web", "image": "web:1"}]});
+    let template = json!({"metadata": {"labels": {"app": "web"}}, "spec": spec});
+    let (mut object, pointer) = match part {
+        "metadata" => (json!({"kind": "Pod", "spec": spec}), "/metadata"),
+        "spec" => (json!({"kind": "Pod", "spec": spec}), "/spec"),
+        "container" => (json!({"kind": "Pod", "spec": spec}), "/spec/containers/0"),
+        "controller" => (json!({"kind": "ReplicationController", "spec": {"template": template}}), "/spec"),
+        whole => (json!({"kind": by_resource(&format!("{whole}s")).unwrap().kind, "spec": spec}), ""),
+    };
+    if pointer.is_empty() && part != "pod" {
+        object.as_object_mut().unwrap().remove("spec");
+    }
+    object["apiVersion"] = "v1".into();
+    object["metadata"] = json!({"name": "web", "namespace": kind_of(&object).namespaced.then_some("default")});
+    merge(object.pointer_mut(pointer).unwrap(), &patch);
+    conformed(object)
+}
+
+fn created(part: &str, patch: Value) -> Value {
+    let mut object = sample(part, patch);
+    kind_of(&object).prepare_create(&mut object).unwrap();
+    object
+}
+
+fn faults<T>(outcome: Result<T, Vec<Cause>>) -> BTreeSet<String> {
+    let causes = outcome.err().unwrap_or_default();
+    causes.iter().map(|cause| format!("{} {}", cause.field, cause.reason.replace("FieldValue", ""))).collect()
+}
+
+fn update_faults(old: &Value, patch: Value) -> Vec<String> {
+    let mut object = old.clone();
+    merge(&mut object, &patch);
+    faults(kind_of(old).prepare_update(&mut conformed(object), old)).into_iter().collect()
+}
+
+/// Each recorded case: its line, its object and its faults.
+fn verdicts() -> Vec<(&'static str, Value, BTreeSet<String>)> {
+    let mut cases: Vec<(_, _, BTreeSet<_>)> = Vec::new();
+    for line in include_str!("verdicts.txt").lines().filter(|line| !line.starts_with('#')) {
+        match line.split_once(' ').unwrap() {
+            ("", fault) => drop(cases.last_mut().unwrap().2.insert(fault.trim().into())),
+            (part, patch) => cases.push((line, sample(part, serde_json::from_str(patch).unwrap()), BTreeSet::new())),
+        }
+    }
+    cases
+}
+
+#[test]
+fn objects_are_accepted_or_refused_by_field_as_kubernetes_does() {
+    let disagreements = verdicts().into_iter().filter_map(|(line, mut object, expected)| {
+        let found = faults(kind_of(&object).prepare_create(&mut object));
+        (found != expected).then(|| format!("{line}\n  expected {expected:?}\n  found {found:?}\n"))
+    });
+    let disagreements: String = disagreements.collect();
+    assert!(disagreements.is_empty(), "{disagreements}");
+}
+
+#[test]
+fn an_object_restated_with_or_without_its_defaults_equals_the_stored_one() {
+    for (line, given, _) in verdicts().into_iter().filter(|(_, _, faults)| faults.is_empty()) {
+        let (kind, mut stored) = (kind_of(&given), given.clone());
+        kind.prepare_create(&mut stored).unwrap();
+        for mut restated in [given, conformed(stored.clone())] {
+            if kind.has_status {
+                restated["status"] = stored["status"].clone();
+            }
+            assert_eq!(kind.prepare_update(&mut restated, &stored), Ok(Vec::new()), "{line}");
+            assert_eq!(restated, stored, "{line}");
+        }
+    }
+}
+
+#[test]
+fn a_pod_gets_the_defaults_that_kubernetes_gives_it() {
+    let pod = created("container", json!({"ports": [{"containerPort": 80}], "resources": {"limits": {"cpu": "100u"}}}));
+    let toleration = |key| json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300});
+    let spec = json!({
+        "containers": [{
+            "name": "web", "image": "web:1", "imagePullPolicy": "IfNotPresent",
+            "ports": [{"containerPort": 80, "protocol": "TCP"}],
+            "resources": {"limits": {"cpu": "1m"}, "requests": {"cpu": "1m"}},
+            "terminationMessagePath": "/dev/termination-log", "terminationMessagePolicy": "File",
+        }],
+        "dnsPolicy": "ClusterFirst", "enableServiceLinks": true, "preemptionPolicy": "PreemptLowerPriority",
+        "priority": 0, "restartPolicy": "Always", "schedulerName": "default-scheduler", "securityContext": {},
+        "terminationGracePeriodSeconds": 30,
+        "tolerations": [toleration("node.kubernetes.io/not-ready"), toleration("node.kubernetes.io/unreachable")],
+    });
+    assert_eq!((&pod["spec"], &pod["status"]), (&spec, &json!({"phase": "Pending", "qosClass": "Burstable"})));
+}
+
+#[test]
+fn an_image_without_a_fixed_version_is_always_pulled() {
+    for (image, policy) in
+        [("a", "Always"), ("a:latest", "Always"), ("host:5000/a", "Always"), ("a@sha256:0", "IfNotPresent")]
+    {
+        assert_eq!(created("container", json!({"image": image}))["spec"]["containers"][0]["imagePullPolicy"], policy);
+    }
+}
+
+#[test]
+fn quality_of_service_follows_from_cpu_and_memory() {
+    let class = |limits| created("container", json!({"resources": {"limits": limits}}))["status"]["qosClass"].clone();
+    assert_eq!(class(json!({"cpu": "1", "memory": "1Gi"})), "Guaranteed");
+    assert_eq!(class(json!({"cpu": "0", "ephemeral-storage": "1Gi"})), "BestEffort");
+}
+
+#[test]
+fn a_controller_takes_its_selector_and_labels_from_its_template() {
+    let controller = created("controller", json!({"template": {"metadata": {"labels": {"tier": "front"}}}}));
+    assert_eq!(controller["metadata"]["labels"], controller["spec"]["selector"]);
+    assert_eq!(kind_of(&controller).scale_selector(&controller), "app=web,tier=front");
+    assert_eq!((&controller["spec"]["replicas"], &controller["status"]), (&json!(1), &json!({"replicas": 0})));
+}
+
+#[test]
+fn an_alpha_field_that_kubernetes_drops_in_silence_is_refused() {
+    let mut pod = sample("container", json!({"restartPolicy": "Always"}));
+    let faults = Vec::from_iter(faults(kind_of(&pod).prepare_create(&mut pod)));
+    assert_eq!(faults, ["spec.containers[0].restartPolicy Forbidden"]);
+}
+
+#[test]
+fn a_pod_allows_only_a_few_changes() {
+    let pod = created("spec", json!({"activeDeadlineSeconds": 10, "tolerations": [{"key": "a"}]}));
+    let web = json!({"name": "web", "image": "web:2"});
+    for (spec, expected) in [
+        (json!({"containers": [web], "activeDeadlineSeconds": 5, "tolerations": [{"key": "b"}, {"key": "a"}]}), None),
+        (json!({"containers": [web, {"name": "b", "image": "b"}]}), Some("spec.containers Forbidden")),
+        (json!({"containers": [{"name": "web", "image": "web:1", "args": ["a"]}]}), Some("spec Forbidden")),
+        (json!({"nodeName": "node-1"}), Some("spec Forbidden")),
+        (json!({"nodeSelector": {"a": "b"}}), Some("spec Forbidden")),
+        (json!({"activeDeadlineSeconds": 11}), Some("spec.activeDeadlineSeconds Invalid")),
+        (json!({"tolerations": null}), Some("spec.tolerations Forbidden")),
+        (json!({"schedulingGates": [{"name": "a"}]}), Some("spec.schedulingGates[0].name Forbidden")),
+    ] {
+        assert_eq!(update_faults(&pod, json!({"spec": spec})), expected.as_slice(), "{spec}");
+    }
+    let gated = created("spec", json!({"schedulingGates": [{"name": "a"}]}));
+    assert!(update_faults(&gated, json!({"spec": {"schedulingGates": null, "nodeSelector": {"a": "b"}}})).is_empty());
+}
+
+#[test]
+fn an_object_that_is_being_deleted_gets_no_new_finalizer() {
+    let mut pod = created("metadata", json!({"finalizers": ["a.io/a"]}));
+    let add = json!({"metadata": {"finalizers": ["a.io/b"]}});
+    assert!(update_faults(&pod, add.clone()).is_empty());
+    pod["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z".into();
+    assert_eq!(update_faults(&pod, add), ["metadata.finalizers Forbidden"]);
+}
+
+#[test]
+fn a_nodes_pod_range_is_set_once() {
+    let range = |range| json!({"spec": {"podCIDR": range}});
+    assert!(update_faults(&created("node", json!({})), range("10.0.0.0/24")).is_empty());
+    assert_eq!(
+        update_faults(&created("node", range("10.0.0.0/24")), range("10.1.0.0/24")),
+        ["spec.podCIDRs Forbidden"]
+    );
+}
+
+#[test]
+fn annotations_and_faults_are_bounded() {
+    let mut pod = sample("metadata", json!({"annotations": {"a": "x".repeat(256 * 1024)}}));
+    assert_eq!(Vec::from_iter(faults(kind_of(&pod).prepare_create(&mut pod))), ["metadata.annotations TooLong"]);
+    let mut pod = sample("container", json!({"ports": vec![json!({}); 1000]}));
+    assert_eq!(kind_of(&pod).prepare_create(&mut pod).unwrap_err().len(), 100);
+}
+
+#[test]
+fn an_impossible_status_is_refused() {
+    for (resource, status, fault) in [
+        ("pods", json!({"phase": "Sleeping"}), "status.phase NotSupported"),
+        ("pods", json!({"phase": "Running", "podIPs": [{"ip": "a; b"}]}), "status.podIPs[0] Invalid"),
+        ("nodes", json!({"allocatable": {"cpu": "-1"}}), "status.allocatable.cpu Invalid"),
+        ("replicationcontrollers", json!({"replicas": 1, "readyReplicas": 2}), "status.readyReplicas Invalid"),
+    ] {
+        assert_eq!(Vec::from_iter(faults(by_resource(resource).unwrap().check_status(&status))), [fault]);
+    }
+}
+
+#[test]
+fn only_a_bound_unfinished_pod_lingers() {
+    let (pods, mut pod) = (by_resource("pods").unwrap(), created("spec", json!({"nodeName": "node-1"})));
+    let periods = [None, Some(0), Some(-3), Some(i64::MAX)].map(|asked| pods.grace_period(&pod, asked));
+    assert_eq!(periods, [30, 0, 1, i32::MAX.into()]);
+    pod["status"]["phase"] = "Failed".into();
+    assert_eq!([&pod, &created("spec", json!({}))].map(|pod| pods.grace_period(pod, Some(5))), [0, 0]);
+}
+
+fn warned_fields(part: &str, patch: Value) -> Vec<String> {
+    let mut object = sample(part, patch);
+    let warnings = kind_of(&object).prepare_create(&mut object).unwrap();
+    warnings.iter().map(|warning| warning.split(':').next().unwrap().into()).collect()
+}
+
+#[test]
+fn a_field_that_is_not_acted_on_draws_a_warning_and_a_default_does_not() {
+    let harmless = json!({"hostUsers": true, "automountServiceAccountToken": false, "volumes": [{"name": "v"}]});
+    assert_eq!(warned_fields("spec", harmless), [""; 0]);
+    assert_eq!(warned_fields("controller", json!({})), [""; 0]);
+    let spec = json!({
+        "initContainers": [{"name": "i", "image": "i", "envFrom": [{"secretRef": {"name": "s"}}]}],
+        "volumes": [{"name": "a"}, {"name": "b", "configMap": {"name": "c"}}],
+    });
+    assert_eq!(
+        warned_fields("controller", json!({"template": {"spec": spec}})),
+        ["spec.template.spec.volumes[1]", "spec.template.spec.initContainers[0].envFrom"]
+    );
+    let taints = json!([{"key": "a", "effect": "NoSchedule"}, {"key": "a", "effect": "NoExecute"}]);
+    assert_eq!(warned_fields("node", json!({"spec": {"taints": taints}})), ["spec.taints[1]"]);
+}
+
+#[test]
+fn every_path_in_the_registry_exists_in_the_schema() {
+    let leads_somewhere = |kind: &str, steps: &[&str]| {
+        let nest = |inner, step: &&str| match step.strip_suffix("[*]") {
+            Some(list) => json!({list: [inner]}),
+            None => json!({*step: inner}),
+        };
+        // No field takes a list of lists, so a known one is refused where an unknown one is dropped.
+        Schema::of("v1", kind).unwrap().conform(&mut steps.iter().rev().fold(json!([[1]]), nest), "").is_err()
+    };
+    assert!(!leads_somewhere("Pod", &["spec", "containers[*]", "nothing"]));
+    for field in unheeded_fields() {
+        assert!(leads_somewhere(field.kind, &field.path.split('.').collect::<Vec<_>>()), "{}", field.path);
+    }
+    for kind in all() {
+        kind.selectable_fields.iter().for_each(|field| assert!(leads_somewhere(kind.kind, field.path), "{field:?}"));
+    }
+}
+
+fn row(mut object: Value) -> String {
+    object["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z".into();
+    let cells = kind_of(&object).cells(object.to_string().as_bytes(), "2026-01-01T00:05:00Z".parse().unwrap());
+    cells.iter().map(|cell| cell.as_str().map_or(cell.to_string(), Into::into)).collect::<Vec<_>>().join("|")
+}
+
+#[test]
+fn a_pods_row_names_what_holds_it_up() {
+    let running = json!({"name": "side", "ready": true, "started": true, "state": {"running": {}}});
+    let done = json!({"state": {"terminated": {"exitCode": 0, "reason": "Completed"}}});
+    let crashing = json!({
+        "restartCount": 2, "state": {"waiting": {"reason": "CrashLoopBackOff"}},
+        "lastState": {"terminated": {"exitCode": 1, "finishedAt": "2026-01-01T00:04:50Z"}},
+    });
+    let starting = json!({"state": {"waiting": {"reason": "PodInitializing"}}});
+    let init = json!([{"name": "side", "image": "a", "restartPolicy": "Always"}, {"name": "setup", "image": "a"}]);
+    for (status, deleting, expected) in [
+        (json!({"phase": "Pending"}), false, "0/2|Pending|0"),
+        (json!({"phase": "Failed", "reason": "Evicted"}), true, "0/2|Evicted|0"),
+        (json!({"initContainerStatuses": [running, starting]}), false, "1/2|Init:1/2|0"),
+        (json!({"initContainerStatuses": [running, crashing]}), false, "1/2|Init:CrashLoopBackOff|2 (10s ago)"),
+        (
+            json!({"phase": "Running", "initContainerStatuses": [running, done], "containerStatuses": [running]}),
+            false,
+            "2/2|Running|0",
+        ),
+        (json!({"phase": "Running", "containerStatuses": [running]}), true, "1/2|Terminating|0"),
+        (json!({"containerStatuses": [crashing]}), false, "0/2|CrashLoopBackOff|2 (10s ago)"),
+        (json!({"containerStatuses": [{"state": {"terminated": {"exitCode": 3}}}]}), false, "0/2|ExitCode:3|0"),
+        (json!({"containerStatuses": [done, running]}), false, "1/2|NotReady|0"),
+        (json!({"phase": "Succeeded", "containerStatuses": [done]}), false, "0/2|Completed|0"),
+    ] {
+        let metadata = json!({"deletionTimestamp": deleting.then_some("2026-01-01T00:06:00Z")});
+        let pod = sample("pod", json!({"metadata": metadata, "spec": {"initContainers": init}, "status": status}));
+        assert_eq!(row(pod), format!("web|{expected}|5m|<none>|<none>|<none>|<none>"));
+    }
+}
+
+#[test]
+fn the_other_kinds_rows_read_as_kubernetes_prints_them() {
+    assert_eq!(row(created("controller", json!({"replicas": 3}))), "web|3|0|0|5m|web|web:1|app=web");
+    assert_eq!(row(created("namespace", json!({}))), "web|Active|5m");
+    let node = json!({
+        "metadata": {"labels": {"node-role.kubernetes.io/edge": ""}}, "spec": {"unschedulable": true},
+        "status": {"conditions": [{"type": "Ready", "status": "Unknown"}], "addresses": [{"type": "InternalIP", "address": "10.0.0.1"}]},
+    });
+    assert_eq!(
+        row(created("node", node)),
+        "web|NotReady,SchedulingDisabled|edge|5m||10.0.0.1|<none>|<unknown>|<unknown>|<unknown>"
+    );
+    let event = json!({
+        "involvedObject": {"kind": "Node", "name": "n"}, "type": "Normal", "reason": "Up", "message": "It is up\n",
+        "firstTimestamp": "2026-01-01T00:04:00Z", "source": {"component": "kubelet", "host": "n"},
+    });
+    assert_eq!(row(created("event", event)), "60s|Normal|Up|node/n||kubelet, n|It is up|60s|1|web");
+}
+
+/// The JSON pointer of every value inside one.
+fn pointers(value: &Value, at: &str) -> Vec<String> {
+    let fields = value.as_object().into_iter().flatten().map(|(name, field)| (name.replace('/', "~1"), field));
+    let items = value.as_array().into_iter().flatten().enumerate().map(|(index, item)| (index.to_string(), item));
+    fields.chain(items).flat_map(|(step, part)| pointers(part, &format!("{at}/{step}"))).chain([at.into()]).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 16, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_damaged_object_causes_no_panic_and_still_has_a_whole_row(
+        place: prop::sample::Index,
+        damage in prop::sample::select(vec![json!(null), json!(""), json!("é"), json!(i64::MIN), json!([[]]), json!({})]),
+    ) {
+        for (_, old, _) in verdicts() {
+            let (kind, mut object) = (kind_of(&old), old.clone());
+            *object.pointer_mut(place.get::<String>(&pointers(&old, ""))).unwrap() = damage.clone();
+            let _ = (kind.prepare_update(&mut object.clone(), &old), kind.prepare_create(&mut object));
+            prop_assert_eq!(kind.cells(object.to_string().as_bytes(), Timestamp::MAX).len(), kind.columns.len());
+        }
+    }
+}
