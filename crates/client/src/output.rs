@@ -1,5 +1,6 @@
 //! Printing text that came from objects or files, so that it cannot steer the terminal.
 
+use std::collections::HashSet;
 use std::fmt::{Display, Write as _};
 use std::io::{self, ErrorKind, Write};
 
@@ -39,7 +40,9 @@ impl Faults {
     /// More would scroll the first, which often causes the rest, off the screen.
     const MAX_SHOWN: usize = 20;
 
-    pub fn check(faults: Vec<String>) -> anyhow::Result<()> {
+    pub fn check(mut faults: Vec<String>) -> anyhow::Result<()> {
+        let mut seen = HashSet::new();
+        faults.retain(|fault| seen.insert(fault.clone()));
         if faults.is_empty() { Ok(()) } else { Err(Self(faults).into()) }
     }
 

@@ -57,12 +57,20 @@ pub(crate) const POD: &[UnheededField] = &[
     pod("spec.containers[*].env[*].valueFrom.secretKeyRef", NO_CONFIG),
     pod("spec.runtimeClassName", "there are no runtime classes, so the pod will not start"),
     pod("spec.hostUsers", "user namespaces are not supported, so the pod will not start").when(|users| *users == false),
+    pod("spec.os.name", "only Linux is supported, so the pod will not start").when(|name| name != "linux"),
+    pod("spec.resourceClaims", "resource claims are not allocated, so the pod will not start"),
+    pod("spec.resources.limits", "only containers can have limits, so the pod will not start"),
+    pod("spec.securityContext.supplementalGroupsPolicy", "Strict is not supported, so the pod will not start")
+        .when(|policy| policy == "Strict"),
+    pod("spec.volumes[*].emptyDir.medium", "only disk and Memory are supported, so the pod will not start")
+        .when(|medium| medium != "Memory"),
+    pod("spec.containers[*].volumeMounts[*].recursiveReadOnly", "Enabled is not supported, so the pod will not start")
+        .when(|mode| mode == "Enabled"),
     pod("spec.containers[*].livenessProbe", NO_PROBES),
     pod("spec.containers[*].readinessProbe", NO_PROBES),
     pod("spec.containers[*].startupProbe", NO_PROBES),
     pod("spec.containers[*].lifecycle", "hooks are not run"),
     pod("spec.containers[*].resizePolicy", "running containers are not resized"),
-    pod("spec.containers[*].resources.claims", "resource claims are not allocated"),
     pod("spec.containers[*].terminationMessagePath", NO_MESSAGES).when(|path| path != pod_spec::TERMINATION_LOG),
     pod("spec.containers[*].terminationMessagePolicy", NO_MESSAGES).when(|policy| policy != "File"),
     pod("spec.affinity", "the scheduler does not consider affinity"),
@@ -80,14 +88,14 @@ pub(crate) const POD: &[UnheededField] = &[
     pod("spec.imagePullSecrets", "images are pulled without credentials"),
     pod("spec.serviceAccountName", NO_ACCOUNTS),
     pod("spec.automountServiceAccountToken", NO_ACCOUNTS),
-    pod("spec.resourceClaims", "resource claims are not allocated"),
-    pod("spec.resources", "only the containers' own requests and limits count"),
+    pod("spec.resources.requests", "only the containers' own requests count"),
     pod("spec.volumes[*].emptyDir.sizeLimit", "the volume's size is not limited"),
 ];
 
 pub(crate) const NODE: &[UnheededField] = &[
-    node("spec.taints[*]", "NoExecute keeps new pods away but evicts none, and PreferNoSchedule has no effect")
-        .when(|taint| taint["effect"] != "NoSchedule"),
+    node("spec.taints[*]", "NoExecute keeps new pods away but evicts none")
+        .when(|taint| taint["effect"] == "NoExecute"),
+    node("spec.podCIDRs", "a kubelet takes its pods' addresses from its own configuration"),
     node("spec.configSource", "a kubelet is configured by its flags alone"),
 ];
 

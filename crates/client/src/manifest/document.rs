@@ -145,7 +145,13 @@ impl<'de> Visitor<'de> for NodeVisitor {
         out.write_str("a value that JSON can hold")
     }
 
-    visit_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+    visit_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_str: &str);
+
+    /// Generators write `80.0` for 80, which kubectl takes and a server does not.
+    fn visit_f64<E>(self, number: f64) -> Result<Node, E> {
+        let is_whole = number.fract() == 0.0 && number.abs() < i64::MAX as f64;
+        Ok(Node { value: if is_whole { (number as i64).into() } else { number.into() }, parts: Vec::new() })
+    }
 
     fn visit_unit<E>(self) -> Result<Node, E> {
         Ok(Node::default())

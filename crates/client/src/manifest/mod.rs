@@ -47,8 +47,7 @@ pub(crate) fn read_unchecked(paths: &[PathBuf]) -> anyhow::Result<Vec<Manifest>>
     let (mut manifests, mut faults) = (Vec::new(), Vec::new());
     for path in paths {
         for file in files_at(path).with_context(|| format!("cannot read {}", printable(path.display())))? {
-            let name: Arc<str> =
-                if file == Path::new("-") { "<stdin>".into() } else { printable(file.display()).into() };
+            let name: Arc<str> = shown_name(&file).into();
             match parse_documents(&contents(&file).with_context(|| format!("cannot read {name}"))?) {
                 Ok(documents) => documents
                     .into_iter()
@@ -59,11 +58,15 @@ pub(crate) fn read_unchecked(paths: &[PathBuf]) -> anyhow::Result<Vec<Manifest>>
     }
     faults.extend(manifests.iter().filter_map(Manifest::identity_fault));
     if manifests.is_empty() && faults.is_empty() {
-        let places: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
+        let places: Vec<_> = paths.iter().map(|path| shown_name(path)).collect();
         faults.push(format!("there are no objects in {}", places.join(", ")));
     }
     Faults::check(faults)?;
     Ok(manifests)
+}
+
+fn shown_name(path: &Path) -> String {
+    if path == Path::new("-") { "<stdin>".into() } else { printable(path.display()) }
 }
 
 fn files_at(path: &Path) -> anyhow::Result<Vec<PathBuf>> {

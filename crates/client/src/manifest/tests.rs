@@ -77,6 +77,11 @@ fn anchors_octal_modes_and_null_lists_are_understood() {
 }
 
 #[test]
+fn a_whole_number_may_be_written_with_a_point() {
+    assert_eq!(objects(format!("{POD}  priority: 80.0\n"))[0]["spec"]["priority"].to_string(), "80");
+}
+
+#[test]
 fn a_fault_names_its_file_line_and_field() {
     for bare in ["no", "on", "1.10", "007"] {
         assert_refused(POD.replace("front", bare), "m.yaml:6: Pod \"web\": metadata.labels", "in quotes");
