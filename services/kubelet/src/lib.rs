@@ -1,1 +1,29 @@
 //! One machine's facts and pods.
+//!
+//! | Module | Owns |
+//! |---|---|
+//! | `machine` | Capacity, addresses and system facts |
+//! | `pod` | The lifecycle rules, as pure functions |
+//! | `runtime` | The trait that carries out single steps, and its `cri`, `process` and `simulated` forms |
+//! | `agent` | The loop between the store, the rules and the runtime |
+//! | `server`, `registration` | The gRPC services, and the Node object |
+
+mod agent;
+mod builtin;
+mod kubelet;
+mod logs;
+mod machine;
+mod node;
+mod pod;
+mod registration;
+mod runtime;
+mod server;
+mod simulation;
+mod support;
+#[cfg(test)]
+mod testing;
+
+pub use builtin::{Builtin, run_builtin};
+pub use kubelet::{Args, RuntimeChoice, run};
+pub use runtime::cri::check_cri;
+pub use simulation::{SimulatedArgs, run_simulated};

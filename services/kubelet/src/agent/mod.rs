@@ -1,0 +1,174 @@
+//! Keeps one node's pods as the store wants them.
+//!
+//! News from the store or the runtime only wakes a pod's [`worker`], which reads the present state and plans from it.
+//! Each pod has its own worker, so none delays another, and a worker ends once its pod is settled.
+
+mod outbox;
+mod report;
+mod roster;
+mod steps;
+mod worker;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::future::{join_all, try_join_all};
+use k8s_openapi::api::core::v1::Pod;
+use muster_control::{Backoff, Feed, Recorder, Store, Update, writes};
+use muster_objects::well_known::PODS;
+use muster_objects::{ApiError, Key};
+use muster_proto::v1::{Collection, Subresource};
+use tokio::time::Instant;
+
+use self::outbox::Outbox;
+pub use self::roster::Entry;
+use self::roster::Roster;
+use self::worker::Worker;
+use crate::machine::Machine;
+use crate::pod::spec::MIN_GRACE;
+use crate::runtime::{Runtime, Uid, Wakes, Woken};
+use crate::support::lock;
+
+/// For a runtime or a store that fails. The cap bounds how late its recovery is noticed.
+const RETRY: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(5) };
+/// A start that was cut short may finish after the first sweep has passed, and a runtime may be restarting. With
+/// [`RETRY`] between them, this many span three seconds.
+const SHUTDOWN_SWEEPS: u32 = 7;
+
+pub struct Agent {
+    pub machine: Arc<Machine>,
+    pub runtime: Box<dyn Runtime>,
+    pub store: Store,
+    outbox: Outbox,
+    events: Option<Recorder>,
+    roster: Mutex<Roster>,
+    unlinked_since: Mutex<Option<Instant>>,
+}
+
+impl Agent {
+    pub fn new(machine: Machine, runtime: Box<dyn Runtime>, store: Store) -> Arc<Self> {
+        let is_real = !runtime.is_simulated();
+        Arc::new(Self {
+            events: is_real.then(|| Recorder::start(&store, "kubelet", &machine.name)),
+            outbox: Outbox::start(&store),
+            roster: Roster::new(is_real).into(),
+            unlinked_since: Some(Instant::now()).into(),
+            machine: Arc::new(machine),
+            runtime,
+            store,
+        })
+    }
+
+    pub fn feed(&self) -> Feed<Entry> {
+        let field_selector = format!("spec.nodeName={}", self.machine.name);
+        Feed::new(&self.store, Collection { field_selector, ..Collection::all(PODS) }, Entry::read)
+    }
+
+    /// Follows the store and the runtime, for ever.
+    pub async fn follow(self: &Arc<Self>, mut feed: Feed<Entry>, wakes: Wakes) -> Result<()> {
+        loop {
+            tokio::select! {
+                update = feed.next() => self.take_in(update),
+                woken = wakes.next() => self.wake(woken),
+            }
+        }
+    }
+
+    pub fn take_in(self: &Arc<Self>, update: Update<Entry>) {
+        let allocatable = self.machine.allocatable();
+        let changed = match update {
+            Update::Interrupted(_) => {
+                lock(&self.unlinked_since).get_or_insert_with(Instant::now);
+                return;
+            }
+            Update::Changed { changes, .. } => lock(&self.roster).change(changes, &allocatable),
+            Update::Listed { objects, .. } => {
+                tokio::spawn(self.clone().find_orphans());
+                lock(&self.roster).replace(objects, &allocatable)
+            }
+        };
+        *lock(&self.unlinked_since) = None;
+        changed.into_iter().for_each(|uid| self.wake_pod(uid));
+    }
+
+    /// How long it has been without a watch on its pods. Unset while it has one.
+    pub fn unlinked_for(&self) -> Option<Duration> {
+        lock(&self.unlinked_since).map(|since| since.elapsed())
+    }
+
+    /// One of this node's pods.
+    pub async fn pod(&self, key: &Key) -> Result<(Uid, Pod), ApiError> {
+        let (uid, kept) = lock(&self.roster).find(key).ok_or_else(|| ApiError::not_found(PODS, &key.name))?;
+        let json = match kept {
+            Some(json) => json,
+            None => self.store.get(writes::target(PODS, key), Subresource::Unspecified).await?.json,
+        };
+        Ok((uid, serde_json::from_slice(&json).map_err(ApiError::internal)?))
+    }
+
+    /// Stops every pod and undoes the runtime's set-up. The store is told nothing, so the next start runs them again.
+    pub async fn shut_down(&self) -> Result<()> {
+        lock(&self.roster).halt();
+        let mut cleared = Ok(());
+        for sweep in 0..SHUTDOWN_SWEEPS {
+            tokio::time::sleep(RETRY.delay(sweep.saturating_sub(1))).await;
+            cleared = match self.runtime.pods().await {
+                Ok(pods) => {
+                    let found: Result<Vec<_>> =
+                        join_all(pods.iter().map(|uid| self.clear_away(uid))).await.into_iter().collect();
+                    if found.as_ref().is_ok_and(|found| !found.contains(&true)) {
+                        return self.runtime.shut_down().await;
+                    }
+                    found.map(drop)
+                }
+                Err(error) => Err(error),
+            };
+        }
+        self.runtime.shut_down().await.and(cleared)
+    }
+
+    fn wake(self: &Arc<Self>, woken: Woken) {
+        let all = if woken.everything { lock(&self.roster).uids() } else { Vec::new() };
+        woken.pods.into_iter().chain(all).for_each(|uid| self.wake_pod(uid));
+    }
+
+    fn wake_pod(self: &Arc<Self>, uid: Uid) {
+        lock(&self.roster)
+            .wake(&uid, |bell| tokio::spawn(Worker::new(self.clone(), uid.clone()).run(bell)).abort_handle());
+    }
+
+    /// Finds what pods left behind that were removed while nobody was watching.
+    async fn find_orphans(self: Arc<Self>) {
+        for failures in 1.. {
+            match self.runtime.pods().await {
+                Ok(pods) => {
+                    let orphans: Vec<_> = pods.into_iter().filter(|uid| lock(&self.roster).add_orphan(uid)).collect();
+                    return orphans.into_iter().for_each(|uid| self.wake_pod(uid));
+                }
+                Err(error) if failures == 1 => {
+                    tracing::warn!(error = format!("{error:#}"), "cannot list the runtime's pods")
+                }
+                Err(_) => {}
+            }
+            RETRY.wait(failures).await;
+        }
+    }
+
+    /// Quickly stops and removes a pod's runs and sandboxes, and says whether it had any.
+    async fn clear_away(&self, uid: &Uid) -> Result<bool> {
+        let (runtime, seen) = (&self.runtime, self.runtime.observe(uid, None).await?);
+        try_join_all(
+            seen.runs.iter().filter(|run| run.may_be_running()).map(|run| runtime.stop(uid, &run.id, MIN_GRACE)),
+        )
+        .await?;
+        for run in &seen.runs {
+            runtime.remove(uid, &run.id).await?;
+        }
+        for sandbox in &seen.sandboxes {
+            runtime.stop_sandbox(uid, &sandbox.id).await?;
+            runtime.remove_sandbox(uid, &sandbox.id).await?;
+        }
+        Ok(!seen.runs.is_empty() || !seen.sandboxes.is_empty())
+    }
+}

@@ -1,0 +1,140 @@
+//! Tells the store of a pod's status, and of its end.
+//!
+//! Each status names the version that it was worked out from, so it never overwrites a phase that someone else has
+//! made final. The next one waits until the watch has shown the outcome.
+
+use k8s_openapi::api::core::v1::{ContainerStateWaiting, ContainerStatus, PodStatus};
+use muster_control::Severity::Warning;
+use muster_control::writes;
+use muster_objects::well_known::PODS;
+use muster_objects::{ApiError, Reason};
+use muster_proto::v1::{Preconditions, Target, Write};
+
+use super::RETRY;
+use super::worker::{Job, Worker};
+use crate::pod::plan::{Bar, Situation};
+use crate::pod::spec::PodExt;
+use crate::pod::status::{CRASH_BACK_OFF, PULL_BACK_OFF};
+use crate::support::digest;
+
+#[derive(Default)]
+pub struct Reporting {
+    /// The version from which the write under way was worked out, and a digest of that write.
+    under_way: Option<(u64, u64)>,
+    /// The store is known to hold at least this version.
+    awaited: u64,
+    /// The digest of a write that the store found to change nothing, and which is therefore not sent again.
+    needless: Option<u64>,
+    /// The latest version that the worker has acted on.
+    seen: u64,
+    failures: u32,
+}
+
+impl Reporting {
+    pub fn has_caught_up(&self, version: u64) -> bool {
+        self.under_way.is_none() && version >= self.awaited
+    }
+}
+
+fn fingerprint(write: &Write) -> u64 {
+    digest(&prost::Message::encode_to_vec(write))
+}
+
+impl Worker {
+    /// The write that is due, if any.
+    pub fn report(&self, situation: &Situation, version: u64, holds_sandbox: bool) -> Option<Write> {
+        let (pod, metadata) = (situation.pod, &situation.pod.metadata);
+        if !self.reporting.has_caught_up(version) {
+            return None;
+        }
+        let target = Target::new(PODS, pod.namespace(), pod.name());
+        let is_deleting = metadata.deletion_timestamp.is_some();
+        // A simulated pod that is about to vanish has no last words.
+        let is_silent =
+            is_deleting && self.agent.runtime.is_simulated() && metadata.finalizers.iter().flatten().next().is_none();
+        if !is_silent && let Some(status) = situation.status_change(self.agent.machine.address) {
+            let preconditions = Preconditions { uid: self.uid.to_string(), resource_version: version };
+            let write = writes::set_status(target.clone(), preconditions, &status, &[]);
+            if self.reporting.needless.is_none_or(|needless| needless != fingerprint(&write)) {
+                self.announce(situation, &status);
+                return Some(write);
+            }
+        }
+        let can_go = is_deleting && !situation.anything_runs() && !holds_sandbox;
+        let is_due = can_go && metadata.deletion_grace_period_seconds != Some(0);
+        let delete = is_due.then(|| writes::delete(target, Preconditions::uid(&self.uid), Some(0)));
+        delete.filter(|write| self.reporting.needless != Some(fingerprint(write)))
+    }
+
+    pub fn send(&mut self, write: Option<Write>, version: u64) {
+        self.reporting.seen = version;
+        let Some(write) = write else { return };
+        self.reporting.under_way = Some((version, fingerprint(&write)));
+        let (outbox, failures) = (self.agent.outbox.clone(), self.reporting.failures);
+        self.jobs.spawn(async move {
+            let result = outbox.send(write).await;
+            if result.as_ref().is_err_and(|error| !is_overtaken(error)) {
+                RETRY.wait(failures.saturating_add(1)).await;
+            }
+            Job::Written(result)
+        });
+    }
+
+    /// Says whether the pod needs another look now. Otherwise the watch will bring the write back.
+    pub fn written(&mut self, result: Result<u64, ApiError>) -> bool {
+        let reporting = &mut self.reporting;
+        let Some((base, fingerprint)) = reporting.under_way.take() else { return true };
+        let failures = std::mem::take(&mut reporting.failures);
+        match result {
+            Ok(version) if version == base => reporting.needless = Some(fingerprint),
+            Ok(version) => reporting.awaited = version,
+            Err(error) if is_overtaken(&error) => reporting.awaited = base + 1,
+            Err(error) => {
+                if failures == 0 && !error.is_transient() {
+                    tracing::warn!(uid = &*self.uid, %error, "the store refused a write to a pod");
+                }
+                reporting.failures = failures.saturating_add(1);
+            }
+        }
+        reporting.seen >= reporting.awaited
+    }
+
+    /// Records an event for each obstacle that the stored status does not show yet.
+    fn announce(&self, situation: &Situation, status: &PodStatus) {
+        if let Some(Bar::Rejected { reason, message }) = situation.bar {
+            let known = ["OutOfcpu", "OutOfmemory", "OutOfpods", "OutOfephemeral-storage", "NodePorts"];
+            let reason = known.into_iter().find(|known| known == reason);
+            return self.event("", Warning, reason.unwrap_or("OutOfResource"), format_args!("{message}"));
+        }
+        let stored = situation.pod.stored_status();
+        for (container, now) in waiting(status).filter(|now| waiting(stored).all(|before| before != *now)) {
+            match (now.reason.as_deref(), situation.bar) {
+                (Some(CRASH_BACK_OFF), _) => {
+                    self.event(
+                        container,
+                        Warning,
+                        "BackOff",
+                        format_args!("Back-off restarting failed container {container}"),
+                    );
+                }
+                (Some(PULL_BACK_OFF), _) => {
+                    self.event(container, Warning, "BackOff", format_args!("Back-off pulling the image of {container}"))
+                }
+                (_, Some(Bar::Unsupported(fault))) => {
+                    return self.event("", Warning, "Failed", format_args!("Error: {}", fault.message));
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+/// The object has changed or gone, which the watch is about to show.
+fn is_overtaken(error: &ApiError) -> bool {
+    matches!(error.reason, Reason::Conflict | Reason::NotFound)
+}
+
+fn waiting(status: &PodStatus) -> impl Iterator<Item = (&str, &ContainerStateWaiting)> {
+    let all = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    all.filter_map(|each: &ContainerStatus| Some((each.name.as_str(), each.state.as_ref()?.waiting.as_ref()?)))
+}

@@ -1,0 +1,174 @@
+//! `muster kubelet`: its flags, its start and its two ways to stop.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use muster_control::Store;
+use muster_objects::names::{check_label_value, check_qualified_name};
+use muster_rpc::files::DirectoryLock;
+use muster_rpc::process::stop_signal;
+use muster_rpc::{ServiceFlags, StoreFlags};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::agent::Agent;
+use crate::logs::Changes;
+use crate::machine::capacity::Reservation;
+use crate::machine::network::{self, PodRange};
+use crate::machine::{Gauge, Machine, system};
+use crate::node::Node;
+use crate::runtime::cri::{self, Cri, check_cri};
+use crate::runtime::process::Processes;
+use crate::runtime::{Runtime, Wakes};
+
+/// Run one machine's pods, and report what the machine has
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    service: ServiceFlags,
+    #[command(flatten)]
+    store: StoreFlags,
+    /// Folder for the pods' logs and volumes, and for a private containerd's images
+    #[arg(long, value_name = "DIR")]
+    data_dir: PathBuf,
+    /// What runs the pods
+    #[arg(long, value_enum, default_value_t = RuntimeChoice::Auto)]
+    runtime: RuntimeChoice,
+    /// Socket of a running CRI runtime, such as unix:///run/containerd/containerd.sock [default: start a private containerd]
+    #[arg(long, value_name = "SOCKET", value_parser = socket_path)]
+    container_runtime_endpoint: Option<PathBuf>,
+    /// Image archive to import at start, as `docker save` or `ctr images export` writes it; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image_archive: Vec<PathBuf>,
+    /// Addresses of this node's pods
+    #[arg(long, value_name = "CIDR", default_value = "10.244.0.0/24")]
+    pod_cidr: PodRange,
+    /// Resources kept for the operating system, such as cpu=500m,memory=1Gi,ephemeral-storage=10Gi
+    #[arg(long, value_name = "RESOURCE=QUANTITY,...")]
+    system_reserved: Option<Reservation>,
+    /// Resources kept for the kubelet and the runtime, in the same form
+    #[arg(long, value_name = "RESOURCE=QUANTITY,...")]
+    kube_reserved: Option<Reservation>,
+    /// The most pods that may run here
+    #[arg(long, value_name = "N", default_value_t = 110, value_parser = clap::value_parser!(u32).range(1..))]
+    max_pods: u32,
+    /// The node's InternalIP [default: that of the default route's interface, or 127.0.0.1 with the process runtime]
+    #[arg(long, value_name = "IP")]
+    node_ip: Option<IpAddr>,
+    /// Labels to put on the Node at start
+    #[arg(long, value_name = "KEY=VALUE,...", value_delimiter = ',', value_parser = label)]
+    node_labels: Vec<(String, String)>,
+}
+
+/// What runs a node's pods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum RuntimeChoice {
+    /// cri where this machine allows it, and process otherwise
+    Auto,
+    /// Real containers, in containerd or another CRI runtime
+    Cri,
+    /// Each container's command as a plain process, with no isolation
+    Process,
+}
+
+impl fmt::Display for RuntimeChoice {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Auto => "auto",
+            Self::Cri => "cri",
+            Self::Process => "process",
+        })
+    }
+}
+
+fn socket_path(text: &str) -> Result<PathBuf, &'static str> {
+    let path = Path::new(text.strip_prefix("unix://").unwrap_or(text));
+    if path.is_absolute() { Ok(path.into()) } else { Err("must be unix:///PATH or an absolute path") }
+}
+
+fn label(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("must be KEY=VALUE")?;
+    check_qualified_name(key).map_err(|why| format!("the key {why}"))?;
+    check_label_value(value).map_err(|why| format!("the value {why}"))?;
+    Ok((key.into(), value.into()))
+}
+
+/// SIGTERM and SIGINT leave the pods running, for the next kubelet to adopt. SIGUSR1 stops them first.
+pub async fn run(args: Args) -> Result<()> {
+    let mut leave = std::pin::pin!(stop_signal()?);
+    let mut shut_down = signal(SignalKind::user_defined1()).context("cannot handle SIGUSR1")?;
+    let (credentials, server) = args.service.open()?;
+    let identity = credentials.identity();
+    let name = identity.node_name().with_context(|| format!("--credentials: {:?} is not a node", identity.user()))?;
+    let uses_cri = args.uses_cri()?;
+    let address = args.address(uses_cri)?;
+    let store = Store::connect(&credentials, &args.store)?;
+    let _lock = DirectoryLock::take(&args.data_dir)?;
+    let data_dir = args.data_dir.canonicalize().with_context(|| format!("cannot find {}", args.data_dir.display()))?;
+
+    let (wakes, log_changes) = (Wakes::default(), Changes::default());
+    let runtime: Box<dyn Runtime> = if uses_cri {
+        let socket = args.container_runtime_endpoint.as_deref();
+        let settings = cri::Settings {
+            node: name,
+            data_dir: &data_dir,
+            socket,
+            pod_range: args.pod_cidr,
+            image_archives: &args.image_archive,
+        };
+        tokio::select! {
+            opened = Cri::open(settings, wakes.clone(), log_changes.clone()) => Box::new(opened?),
+            () = &mut leave => return Ok(()),
+        }
+    } else {
+        tracing::warn!(
+            "the process runtime runs each container's command on this machine, with no image and no isolation"
+        );
+        Box::new(Processes::open(&data_dir, args.pod_cidr, wakes.clone())?)
+    };
+    let gauge = Gauge::Machine { data_dir, max_pods: args.max_pods };
+    let reservations = args.system_reserved.into_iter().chain(args.kube_reserved).collect();
+    let agent = Agent::new(Machine::measure(name, address, system::describe(), gauge, reservations), runtime, store);
+    tracing::info!(node = name, runtime = agent.runtime.version(), address = %server.address()?, "serving");
+
+    let node = Node { agent: agent.clone(), server, wakes, log_changes, labels: args.node_labels };
+    tokio::select! {
+        biased;
+        _ = shut_down.recv() => {}
+        () = leave => return Ok(()),
+        ended = node.run(()) => return ended,
+    }
+    agent.shut_down().await.context("cannot stop every pod")
+}
+
+impl Args {
+    fn uses_cri(&self) -> Result<bool> {
+        for archive in &self.image_archive {
+            std::fs::File::open(archive)
+                .with_context(|| format!("--image-archive: cannot read {}", archive.display()))?;
+        }
+        Ok(match (self.runtime, &self.container_runtime_endpoint) {
+            (RuntimeChoice::Process, Some(_)) => {
+                bail!("--container-runtime-endpoint cannot be used with --runtime process")
+            }
+            (RuntimeChoice::Process, None) => false,
+            (RuntimeChoice::Cri, _) | (RuntimeChoice::Auto, Some(_)) => true,
+            (RuntimeChoice::Auto, None) => {
+                check_cri().inspect_err(|why| tracing::warn!("not using containers: {why}")).is_ok()
+            }
+        })
+    }
+
+    fn address(&self, uses_cri: bool) -> Result<IpAddr> {
+        match self.node_ip {
+            Some(given) => {
+                let is_own = given.is_loopback() || network::addresses()?.iter().any(|(_, own)| *own == given);
+                ensure!(is_own, "--node-ip: {given} is not an address of this machine");
+                Ok(given)
+            }
+            None if uses_cri => network::default_address(),
+            None => Ok(Ipv4Addr::LOCALHOST.into()),
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Whether a node has room for a pod, judged from a slim view that is cheap to read for every change.
+
+use std::net::IpAddr;
+
+use muster_objects::Resources;
+use muster_objects::pod::{self, ContainerDemand};
+use serde::Deserialize;
+
+use super::plan::Bar;
+
+/// What a pod takes from its node.
+#[derive(Debug, Default)]
+pub struct Claim {
+    resources: Resources,
+    ports: Box<[Port]>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Port {
+    #[serde(rename = "hostPort")]
+    number: i32,
+    #[serde(rename = "hostIP")]
+    address: Box<str>,
+    protocol: Box<str>,
+}
+
+impl Port {
+    fn clashes_with(&self, other: &Self) -> bool {
+        let is_everywhere =
+            |port: &Self| port.address.parse::<IpAddr>().ok().is_none_or(|address| address.is_unspecified());
+        (self.number, &self.protocol) == (other.number, &other.protocol)
+            && (self.address == other.address || is_everywhere(self) || is_everywhere(other))
+    }
+}
+
+impl Claim {
+    pub fn of(pod_json: &[u8]) -> serde_json::Result<Self> {
+        #[derive(Deserialize)]
+        struct Pod<C> {
+            spec: Spec<C>,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Spec<C> {
+            containers: Vec<C>,
+            init_containers: Option<Vec<C>>,
+            overhead: Option<Resources>,
+        }
+        #[derive(Deserialize)]
+        struct Ports {
+            ports: Option<Vec<Port>>,
+        }
+        let demand = serde_json::from_slice::<Pod<ContainerDemand>>(pod_json)?.spec;
+        let listening = serde_json::from_slice::<Pod<Ports>>(pod_json)?.spec;
+        let containers = listening.containers.into_iter().chain(listening.init_containers.unwrap_or_default());
+        Ok(Self {
+            resources: pod::requests(
+                &demand.containers,
+                &demand.init_containers.unwrap_or_default(),
+                &demand.overhead.unwrap_or_default(),
+            ),
+            ports: containers.flat_map(|each| each.ports.unwrap_or_default()).filter(|port| port.number > 0).collect(),
+        })
+    }
+}
+
+/// The sum of the claims of a node's unfinished pods.
+#[derive(Default)]
+pub struct Ledger {
+    used: Resources,
+    ports: Vec<Port>,
+}
+
+impl Ledger {
+    /// Why a claim does not fit, in Kubernetes' words.
+    pub fn objection(&self, claim: &Claim, allocatable: &Resources) -> Option<Bar> {
+        let (reason, why) = if let Some(name) = claim.resources.shortfalls(allocatable, &self.used).next() {
+            let (wanted, used, capacity) = (claim.resources.get(name), self.used.get(name), allocatable.get(name));
+            let why = format!(
+                "Node didn't have enough resource: {name}, requested: {wanted}, used: {used}, capacity: {capacity}"
+            );
+            (format!("OutOf{name}"), why)
+        } else {
+            let port = claim.ports.iter().find(|port| self.ports.iter().any(|taken| taken.clashes_with(port)))?;
+            ("NodePorts".into(), format!("Node didn't have free ports for the requested pod ports: {}", port.number))
+        };
+        Some(Bar::Rejected { reason, message: format!("Pod was rejected: {why}") })
+    }
+
+    pub fn take(&mut self, claim: &Claim) {
+        self.used.add(&claim.resources);
+        self.ports.extend_from_slice(&claim.ports);
+    }
+
+    pub fn give_back(&mut self, claim: &Claim) {
+        self.used.subtract(&claim.resources);
+        for port in &claim.ports {
+            if let Some(position) = self.ports.iter().position(|taken| taken == port) {
+                self.ports.swap_remove(position);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn claim(container: Value) -> Claim {
+        Claim::of(json!({"spec": {"containers": [container]}}).to_string().as_bytes()).unwrap()
+    }
+
+    fn reason(ledger: &Ledger, claim: &Claim) -> Option<String> {
+        match ledger.objection(claim, &serde_json::from_value(json!({"cpu": "1", "pods": "9"})).unwrap())? {
+            Bar::Rejected { reason, .. } => Some(reason),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn room_that_is_given_back_can_be_taken_again() {
+        let (mut ledger, most) = (Ledger::default(), claim(json!({"resources": {"requests": {"cpu": "600m"}}})));
+        ledger.take(&most);
+        assert_eq!(reason(&ledger, &most).unwrap(), "OutOfcpu");
+        ledger.give_back(&most);
+        assert_eq!(reason(&ledger, &most), None);
+    }
+
+    #[test]
+    fn a_host_port_clashes_only_on_the_same_protocol_and_address() {
+        let port =
+            |protocol, address| claim(json!({"ports": [{"hostPort": 80, "protocol": protocol, "hostIP": address}]}));
+        let mut ledger = Ledger::default();
+        ledger.take(&port("TCP", "127.0.0.1"));
+        assert_eq!(reason(&ledger, &port("TCP", "")).unwrap(), "NodePorts");
+        assert_eq!(reason(&ledger, &port("UDP", "")), None);
+        assert_eq!(reason(&ledger, &port("TCP", "127.0.0.2")), None);
+    }
+}

@@ -1,0 +1,14 @@
+//! A pod's lifecycle, as pure functions: from its object, what the runtime shows and the time, to the next steps and
+//! the status. Nothing here does I/O.
+
+pub mod admission;
+pub mod environment;
+pub mod history;
+pub mod memory;
+pub mod plan;
+pub mod spec;
+pub mod status;
+pub mod unsupported;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,85 @@
+//! The kubelet's gRPC services, and who may call them.
+
+mod logs;
+
+use std::sync::Arc;
+
+use futures_util::stream::BoxStream;
+use muster_objects::well_known::{NODES, PODS};
+use muster_proto::v1::node_info_service_server::{NodeInfoService, NodeInfoServiceServer};
+use muster_proto::v1::node_pod_service_server::{NodePodService, NodePodServiceServer};
+use muster_proto::v1::{
+    GetNodeInfoRequest, GetNodeInfoResponse, ProbeRequest, ProbeResponse, ReadLogsRequest, ReadLogsResponse, Target,
+};
+use muster_rpc::status::to_status;
+use muster_rpc::{Identity, Server, Service};
+use tonic::{Request, Response, Status};
+
+use crate::agent::Agent;
+use crate::logs::Changes;
+
+#[derive(Clone)]
+struct Kubelet {
+    agent: Arc<Agent>,
+    log_changes: Changes,
+}
+
+pub fn with_services(server: Server, agent: Arc<Agent>, log_changes: Changes) -> Server {
+    let kubelet = Kubelet { agent, log_changes };
+    server.with(NodeInfoServiceServer::new(kubelet.clone())).with(NodePodServiceServer::new(kubelet))
+}
+
+impl Kubelet {
+    /// The service that the call is made for gets in without the store, so that it works while that is down.
+    async fn admit(
+        &self,
+        caller: Identity,
+        regular: Service,
+        target: impl FnOnce() -> Target,
+        subresource: &str,
+    ) -> Result<(), Status> {
+        if caller.service() == Some(regular) {
+            return Ok(());
+        }
+        Box::pin(self.agent.store.authorize(caller, "get", target(), subresource)).await.map_err(to_status)
+    }
+
+    async fn admit_to_node(&self, caller: Identity) -> Result<(), Status> {
+        let machine = &self.agent.machine;
+        self.admit(caller, Service::NodeController, || Target::new(NODES, "", &machine.name), "").await?;
+        machine.refresh();
+        machine.set_runtime_version(&self.agent.runtime.version());
+        Ok(())
+    }
+}
+
+#[tonic::async_trait]
+impl NodeInfoService for Kubelet {
+    async fn get_node_info(
+        &self,
+        request: Request<GetNodeInfoRequest>,
+    ) -> Result<Response<GetNodeInfoResponse>, Status> {
+        self.admit_to_node(Identity::of(&request)?).await?;
+        Ok(Response::new(self.agent.machine.info()))
+    }
+
+    async fn probe(&self, request: Request<ProbeRequest>) -> Result<Response<ProbeResponse>, Status> {
+        self.admit_to_node(Identity::of(&request)?).await?;
+        Ok(Response::new(ProbeResponse {
+            problems: self.agent.runtime.problem().into_iter().chain(self.agent.machine.problem()).collect(),
+            store_link_down_for: self.agent.unlinked_for().and_then(|time| time.try_into().ok()),
+            info_digest: self.agent.machine.digest(),
+        }))
+    }
+}
+
+#[tonic::async_trait]
+impl NodePodService for Kubelet {
+    type ReadLogsStream = BoxStream<'static, Result<ReadLogsResponse, Status>>;
+
+    async fn read_logs(&self, request: Request<ReadLogsRequest>) -> Result<Response<Self::ReadLogsStream>, Status> {
+        let (caller, request) = (Identity::of(&request)?, request.into_inner());
+        self.admit(caller, Service::Gateway, || Target::new(PODS, &request.namespace, &request.pod), "log").await?;
+        logs::open(self, request).await.map(Response::new).map_err(to_status)
+    }
+}
