@@ -1,1 +1,35 @@
 //! Keeps each ReplicationController at its number of pods.
+
+mod controller;
+mod message;
+mod pace;
+mod plan;
+mod pod;
+mod ranking;
+mod replicas;
+mod service;
+mod set;
+
+use muster_control::{Store, lead};
+use muster_proto::v1::replication_controller_service_server::ReplicationControllerServiceServer;
+use muster_rpc::{Service, ServiceFlags, StoreFlags};
+
+use crate::controller::ReplicaController;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    service: ServiceFlags,
+    #[command(flatten)]
+    store: StoreFlags,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let (credentials, server) = args.service.open()?;
+    let store = Store::connect(&credentials, &args.store)?;
+    let term = async |store: Store| muster_control::run(ReplicaController::new(&store), &store).await;
+    server
+        .with(ReplicationControllerServiceServer::new(service::Api::new(store.clone())))
+        .run_with(lead(&store, Service::ReplicationController.name(), term))
+        .await
+}

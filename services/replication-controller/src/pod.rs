@@ -1,0 +1,123 @@
+//! What the planner needs to know of a pod.
+
+use jiff::Timestamp;
+use muster_objects::Labels;
+use muster_objects::pod::Phase;
+use serde::Deserialize;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(from = "Stored")]
+pub struct Pod {
+    pub uid: Box<str>,
+    pub version: u64,
+    pub labels: Labels,
+    /// The UID of its controller.
+    pub controller: Option<Box<str>>,
+    pub created: Timestamp,
+    pub deleting: bool,
+    pub deletion_cost: i32,
+    /// Empty until it is placed.
+    pub node: Box<str>,
+    pub phase: Phase,
+    pub ready_since: Option<Timestamp>,
+    /// Of the container that restarted most.
+    pub restarts: i32,
+}
+
+impl Pod {
+    /// Whether it counts as a replica.
+    pub fn is_active(&self) -> bool {
+        !self.deleting && !self.phase.is_finished()
+    }
+
+    pub fn is_adoptable(&self) -> bool {
+        self.controller.is_none() && self.is_active()
+    }
+
+    /// Whether the two differ only in what decides the order of deletion, which by itself calls for no plan.
+    pub fn counts_like(&self, other: &Self) -> bool {
+        (&self.controller, &self.labels, self.deleting, self.phase.is_finished(), self.ready_since)
+            == (&other.controller, &other.labels, other.deleting, other.phase.is_finished(), other.ready_since)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Stored {
+    metadata: Metadata,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    uid: Box<str>,
+    resource_version: String,
+    labels: Labels,
+    annotations: Annotations,
+    owner_references: Vec<Owner>,
+    creation_timestamp: Timestamp,
+    deletion_timestamp: Option<Timestamp>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Annotations {
+    #[serde(rename = "controller.kubernetes.io/pod-deletion-cost")]
+    deletion_cost: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Owner {
+    uid: Box<str>,
+    controller: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    node_name: Box<str>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    phase: Phase,
+    conditions: Vec<Condition>,
+    container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Condition {
+    r#type: String,
+    status: String,
+    last_transition_time: Option<Timestamp>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ContainerStatus {
+    restart_count: i32,
+}
+
+impl From<Stored> for Pod {
+    fn from(Stored { metadata, spec, status }: Stored) -> Self {
+        let ready = status.conditions.iter().find(|each| each.r#type == "Ready" && each.status == "True");
+        Self {
+            uid: metadata.uid,
+            version: metadata.resource_version.parse().unwrap_or(0),
+            labels: metadata.labels,
+            controller: metadata.owner_references.into_iter().find(|owner| owner.controller).map(|owner| owner.uid),
+            created: metadata.creation_timestamp,
+            deleting: metadata.deletion_timestamp.is_some(),
+            deletion_cost: metadata.annotations.deletion_cost.parse().unwrap_or(0),
+            node: spec.node_name,
+            phase: status.phase,
+            ready_since: ready.map(|ready| ready.last_transition_time.unwrap_or(metadata.creation_timestamp)),
+            restarts: status.container_statuses.iter().map(|each| each.restart_count).max().unwrap_or(0),
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! A set: a wanted number of pods from one template, whatever kind of object asks for them.
+
+use muster_control::writes;
+use muster_objects::well_known::{PODS, REPLICATION_CONTROLLERS};
+use muster_objects::{Condition, Key, Labels, Meta, OwnerReference, names};
+use muster_proto::v1::{Owner, Preconditions, Write};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use serde_json::value::RawValue;
+
+pub const REPLICA_FAILURE: &str = "ReplicaFailure";
+
+/// The names of a kind of set.
+#[derive(Debug)]
+pub struct Kind {
+    pub resource: &'static str,
+    pub api_version: &'static str,
+    pub kind: &'static str,
+}
+
+pub const REPLICATION_CONTROLLER: Kind =
+    Kind { resource: REPLICATION_CONTROLLERS, api_version: "v1", kind: "ReplicationController" };
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Set {
+    pub metadata: Meta,
+    pub spec: Spec,
+    pub status: Status,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Spec {
+    pub replicas: usize,
+    pub min_ready_seconds: i64,
+    pub selector: Labels,
+    pub template: Template,
+}
+
+/// What only passes through to the pods stays raw, so that no field is dropped.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Template {
+    pub metadata: TemplateMeta,
+    spec: Option<Box<RawValue>>,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct TemplateMeta {
+    pub labels: Labels,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    annotations: Option<Box<RawValue>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    finalizers: Option<Box<RawValue>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Status {
+    pub replicas: usize,
+    pub fully_labeled_replicas: usize,
+    pub ready_replicas: usize,
+    pub available_replicas: usize,
+    pub observed_generation: i64,
+    pub conditions: Vec<Condition>,
+}
+
+impl Set {
+    pub fn selects(&self, labels: &Labels) -> bool {
+        labels.includes(&self.spec.selector)
+    }
+
+    /// About how many bytes each of its pods takes.
+    pub fn template_bytes(&self) -> usize {
+        let Template { metadata, spec } = &self.spec.template;
+        [spec, &metadata.annotations, &metadata.finalizers].into_iter().flatten().map(|raw| raw.get().len()).sum()
+    }
+}
+
+impl Status {
+    pub fn failure(&self) -> Option<&Condition> {
+        Condition::find(&self.conditions, REPLICA_FAILURE)
+    }
+
+    pub fn says_the_same(&self, other: &Self) -> bool {
+        let counts = |it: &Self| {
+            (it.replicas, it.fully_labeled_replicas, it.ready_replicas, it.available_replicas, it.observed_generation)
+        };
+        counts(self) == counts(other)
+            && match (self.failure(), other.failure()) {
+                (Some(one), Some(other)) => one.says_the_same(other),
+                (one, other) => one == other,
+            }
+    }
+}
+
+/// Makes one set's writes.
+pub struct Writer<'a> {
+    pub kind: &'static Kind,
+    pub key: &'a Key,
+    pub set: &'a Set,
+}
+
+#[derive(Serialize)]
+struct NewPod<'a> {
+    metadata: NewMeta<'a>,
+    spec: Option<&'a RawValue>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct NewMeta<'a> {
+    name: &'a str,
+    generate_name: String,
+    owner_references: [OwnerReference; 1],
+    #[serde(flatten)]
+    template: &'a TemplateMeta,
+}
+
+impl Writer<'_> {
+    /// The start of its pods' names. The longest names leave no room for a dash.
+    pub fn pod_prefix(&self) -> String {
+        let fits = names::check_dns_subdomain(&format!("{}a", self.key.name)).is_ok();
+        format!("{}{}", self.key.name, if fits { "-" } else { "" })
+    }
+
+    pub fn create(&self, name: &str) -> Write {
+        let template = &self.set.spec.template;
+        let owner = OwnerReference {
+            api_version: self.kind.api_version.into(),
+            kind: self.kind.kind.into(),
+            name: (*self.key.name).into(),
+            uid: self.set.metadata.uid.clone(),
+            controller: true,
+            block_owner_deletion: true,
+        };
+        let metadata =
+            NewMeta { name, generate_name: self.pod_prefix(), owner_references: [owner], template: &template.metadata };
+        writes::create(PODS, &self.key.namespace, &NewPod { metadata, spec: template.spec.as_deref() })
+    }
+
+    pub fn as_owner(&self) -> Owner {
+        let (name, uid) = (self.key.name.to_string(), self.set.metadata.uid.to_string());
+        Owner { resource: self.kind.resource.into(), name, uid }
+    }
+
+    pub fn set_status(&self, status: &Status) -> Write {
+        let unless_zero = |count: usize| (count > 0).then_some(count);
+        let mut fields = json!({
+            "replicas": status.replicas,
+            "fullyLabeledReplicas": unless_zero(status.fully_labeled_replicas),
+            "readyReplicas": unless_zero(status.ready_replicas),
+            "availableReplicas": unless_zero(status.available_replicas),
+            "observedGeneration": status.observed_generation,
+        });
+        let mut removed: &[&str] = &[];
+        match status.failure() {
+            Some(failure) => fields["conditions"] = json!([failure]),
+            None => removed = &[REPLICA_FAILURE],
+        }
+        let target = writes::target(self.kind.resource, self.key);
+        writes::set_status(target, Preconditions::uid(&self.set.metadata.uid), &fields, removed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use muster_proto::v1::write::Operation;
+    use serde_json::Value;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_gets_every_field_of_the_template_but_not_its_name() {
+        let template = json!({
+            "metadata": {"name": "x", "labels": {"a": "b"}, "annotations": {"c": "d"}, "finalizers": ["e/f"]},
+            "spec": {"fromTheFuture": [1]},
+        });
+        let set = json!({"metadata": {"uid": "u"}, "spec": {"template": template}}).to_string();
+        let (set, key) = (serde_json::from_str(&set).unwrap(), Key::new("n", "web"));
+        let write = Writer { kind: &REPLICATION_CONTROLLER, key: &key, set: &set }.create("web-1");
+        let Some(Operation::Create(create)) = write.operation else { panic!("no create") };
+        let pod: Value = serde_json::from_slice(&create.json).unwrap();
+        assert_eq!(pod["spec"], template["spec"]);
+        for field in ["labels", "annotations", "finalizers"] {
+            assert_eq!(pod["metadata"][field], template["metadata"][field]);
+        }
+        assert_eq!([&pod["metadata"]["name"], &pod["metadata"]["generateName"]], ["web-1", "web-"]);
+        assert_eq!(pod["metadata"]["ownerReferences"][0]["uid"], "u");
+    }
+}
