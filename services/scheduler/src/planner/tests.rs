@@ -1,0 +1,243 @@
+//! The planner against a model of the store, through a pod cache that lags behind it.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use muster_control::{Cache, Update};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+use super::*;
+
+#[derive(Default)]
+struct World {
+    planner: Planner,
+    stored: BTreeMap<String, Value>,
+    unseen: VecDeque<(Key, Option<Pod>)>,
+    pods: Cache<Pod>,
+    nodes: Cache<Node>,
+    now: Timestamp,
+}
+
+fn node(cpu: u32) -> Value {
+    let conditions = json!([{"type": "Ready", "status": "True"}]);
+    json!({"status": {"allocatable": {"cpu": cpu.to_string(), "pods": "5000"}, "conditions": conditions}})
+}
+
+fn asking(cpu: u32) -> Value {
+    json!({"spec": {"containers": [{"resources": {"requests": {"cpu": cpu.to_string()}}}]}})
+}
+
+fn with(mut object: Value, part: &str, field: &str, value: Value) -> Value {
+    object[part][field] = value;
+    object
+}
+
+impl World {
+    fn of(nodes: impl IntoIterator<Item = Value>) -> Self {
+        let mut world = Self::default();
+        nodes.into_iter().enumerate().for_each(|(index, node)| world.put_node(index, Some(node)));
+        world
+    }
+
+    fn put_node(&mut self, index: usize, node: Option<Value>) {
+        let node = node.map(|node| serde_json::from_str(&node.to_string()).unwrap());
+        let changes = vec![(Key::cluster_wide(&format!("n{index}")), node)];
+        self.planner.node_changed(self.nodes.apply(Update::Changed { changes, version: 0 }).remove(0));
+    }
+
+    fn put(&mut self, name: &str, pod: Option<Value>) {
+        let view = pod.as_ref().map(|pod| serde_json::from_str(&pod.to_string()).unwrap());
+        self.unseen.push_back((Key::new("n", name), view));
+        match pod {
+            Some(pod) => self.stored.insert(name.into(), pod),
+            None => self.stored.remove(name),
+        };
+    }
+
+    fn deliver(&mut self, count: usize) {
+        let changes = self.unseen.drain(..count.min(self.unseen.len())).collect();
+        for change in self.pods.apply(Update::Changed { changes, version: 0 }) {
+            self.planner.pod_changed(change);
+        }
+    }
+
+    /// Gives the number of writes.
+    fn plan(&mut self, store_refuses: bool) -> usize {
+        let (decisions, _) = self.planner.plan(self.now);
+        for Decision { key, choice, .. } in &decisions {
+            let Some(pod) = self.stored.get(&*key.name).filter(|_| !store_refuses).cloned() else {
+                self.planner.refused(key);
+                continue;
+            };
+            assert!(pod["spec"]["nodeName"].is_null(), "{key} is placed already");
+            let verdict =
+                |why| json!([{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": why}]);
+            self.put(
+                &key.name,
+                Some(match choice {
+                    Ok(node) => with(pod, "spec", "nodeName", json!(node)),
+                    Err(why) => with(pod, "status", "conditions", verdict(why)),
+                }),
+            );
+        }
+        decisions.len()
+    }
+
+    fn settle(&mut self) -> usize {
+        let mut writes = 0;
+        for _ in 0..100 {
+            self.now += Duration::from_secs(3600);
+            self.deliver(usize::MAX);
+            if !self.planner.has_work() {
+                return writes;
+            }
+            writes += self.plan(false);
+        }
+        panic!("the planner never rests");
+    }
+
+    /// The pod's node, or its verdict.
+    fn fate(&self, name: &str) -> &str {
+        let pod = &self.stored[name];
+        pod["spec"]["nodeName"].as_str().or(pod["status"]["conditions"][0]["message"].as_str()).unwrap_or("")
+    }
+
+    fn submit(&mut self, name: &str, pod: Value) -> &str {
+        self.put(name, Some(pod));
+        self.settle();
+        self.fate(name)
+    }
+
+    fn cpu_taken(&self, node: &str) -> u32 {
+        self.stored.values().filter(|pod| pod["spec"]["nodeName"] == node).map(cpu_of).sum()
+    }
+}
+
+fn cpu_of(pod: &Value) -> u32 {
+    pod["spec"]["containers"][0]["resources"]["requests"]["cpu"].as_str().unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_verdict_counts_the_nodes_for_each_reason() {
+    let labelled = |node| with(node, "metadata", "labels", json!({"disk": "ssd"}));
+    let mut world = World::of([
+        with(node(9), "status", "conditions", json!([])),
+        with(node(9), "spec", "unschedulable", json!(true)),
+        with(node(9), "spec", "taints", json!([{"key": "a", "value": "b", "effect": "NoExecute"}])),
+        node(9),
+        labelled(node(1)),
+        labelled(with(node(1), "status", "allocatable", json!({}))),
+    ]);
+    assert_eq!(
+        world.submit("p", with(asking(2), "spec", "nodeSelector", json!({"disk": "ssd"}))),
+        "0/6 nodes are available: 1 Too many pods, 1 node(s) didn't match Pod's node affinity/selector, \
+         1 node(s) had untolerated taint {a: b}, 1 node(s) were not ready, 1 node(s) were unschedulable, \
+         2 Insufficient cpu."
+    );
+}
+
+#[test]
+fn a_verdict_follows_the_nodes_and_is_written_only_when_it_changes() {
+    let mut world = World::default();
+    assert_eq!(world.submit("p", asking(2)), "no nodes available to schedule pods");
+    world.put_node(0, Some(node(1)));
+    assert_eq!((world.settle(), world.fate("p")), (1, "0/1 nodes are available: 1 Insufficient cpu."));
+    world.put_node(0, Some(node(0)));
+    assert_eq!(world.settle(), 0);
+}
+
+#[test]
+fn a_toleration_must_match_key_value_and_effect() {
+    let cases = [
+        (json!({"operator": "Exists"}), true),
+        (json!({"key": "a", "operator": "Exists"}), true),
+        (json!({"key": "a", "value": "b", "effect": "NoSchedule"}), true),
+        (json!({"key": "a", "value": "c"}), false),
+        (json!({"key": "z", "operator": "Exists"}), false),
+        (json!({"key": "a", "value": "b", "effect": "NoExecute"}), false),
+    ];
+    for (toleration, placed) in cases {
+        let taints = json!([{"key": "a", "value": "b", "effect": "NoSchedule"}]);
+        let mut world = World::of([with(node(1), "spec", "taints", taints)]);
+        let pod = with(asking(1), "spec", "tolerations", json!([toleration]));
+        assert_eq!(world.submit("p", pod) == "n0", placed, "{toleration}");
+    }
+}
+
+#[test]
+fn a_host_port_is_free_again_when_its_pod_finishes() {
+    let on = |protocol: &str, address: &str| json!({"spec": {"containers": [{"ports": [{"hostPort": 80, "protocol": protocol, "hostIP": address}]}]}});
+    let mut world = World::of([node(1)]);
+    assert_eq!(world.submit("a", on("TCP", "127.0.0.1")), "n0");
+    assert_eq!(world.submit("b", on("TCP", "127.0.0.2")), "n0");
+    assert_eq!(world.submit("c", on("UDP", "")), "n0");
+    assert!(world.submit("d", on("TCP", "0.0.0.0")).contains("free ports"));
+    world.put("a", None);
+    world.submit("b", with(world.stored["b"].clone(), "status", "phase", json!("Failed")));
+    assert_eq!(world.fate("d"), "n0");
+}
+
+#[test]
+fn gated_and_foreign_pods_are_left_alone() {
+    let mut world = World::of([node(9)]);
+    assert_eq!(world.submit("foreign", with(asking(1), "spec", "schedulerName", json!("other"))), "");
+    assert_eq!(world.submit("gated", with(asking(1), "spec", "schedulingGates", json!([{"name": "a"}]))), "");
+    assert_eq!(world.submit("gated", asking(1)), "n0");
+}
+
+#[test]
+fn a_family_spreads_before_load_counts() {
+    let mut world = World::of([node(100), node(100), node(100)]);
+    assert_eq!(world.submit("big", asking(90)), "n0");
+    let sibling = with(asking(1), "metadata", "ownerReferences", json!([{"uid": "web", "controller": true}]));
+    let nodes = ["a", "b", "c", "d", "e", "f"].map(|name| world.submit(name, sibling.clone()).to_owned());
+    assert_eq!(nodes, ["n1", "n2", "n0", "n1", "n2", "n0"]);
+}
+
+#[test]
+fn room_for_one_wakes_one_of_thousands_by_priority() {
+    let mut world = World::of([node(1)]);
+    world.submit("first", asking(1));
+    (0..2000).for_each(|index| world.put(&format!("p{index}"), Some(asking(1))));
+    world.submit("urgent", with(asking(1), "spec", "priority", json!(5)));
+    world.put("first", None);
+    world.deliver(1);
+    let (decisions, again_after) = world.planner.plan(world.now);
+    assert_eq!((decisions.len(), &*decisions[0].key.name, again_after), (1, "urgent", None));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_node_is_overcommitted_and_no_pod_that_fits_is_left_waiting(
+        steps in prop::collection::vec((0..12u8, 0..12usize), 0..100),
+    ) {
+        const CPUS: [u32; 3] = [2, 4, 7];
+        let mut world = World::default();
+        for (serial, (step, number)) in steps.into_iter().enumerate() {
+            match step {
+                0..=2 => world.put(&format!("p{serial}"), Some(asking(number as u32 % 4))),
+                3 => if let Some(name) = world.stored.keys().nth(number).cloned() { world.put(&name, None) },
+                4 => world.put_node(number % 3, (number < 9).then(|| node(CPUS[number % 3]))),
+                5..=7 => world.deliver(number),
+                _ => drop(world.plan(number == 0)),
+            }
+            prop_assert!((0..3).all(|index| world.cpu_taken(&format!("n{index}")) <= CPUS[index]), "overcommitted");
+        }
+        // The clock stands still, so no review can make up for a pod that was not woken.
+        world.deliver(usize::MAX);
+        while world.plan(false) > 0 {
+            world.deliver(usize::MAX);
+        }
+        for (name, pod) in world.stored.iter().filter(|(_, pod)| pod["spec"]["nodeName"].is_null()) {
+            prop_assert_ne!(world.fate(name), "");
+            for (key, node) in world.nodes.iter() {
+                prop_assert!(i128::from(world.cpu_taken(&key.name) + cpu_of(pod)) * 1000 > node.allocatable.cpu_millis);
+            }
+        }
+        world.settle();
+        prop_assert_eq!(world.planner.plan(world.now), (Vec::new(), None));
+    }
+}
