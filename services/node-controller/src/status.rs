@@ -1,0 +1,158 @@
+//! From what a kubelet reports to the status that its node should have.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use muster_control::writes;
+use muster_objects::error::shortened;
+use muster_objects::well_known::NODES;
+use muster_objects::{Condition, Labels, Quantity, time};
+use muster_proto::v1::{GetNodeInfoResponse, Preconditions, ProbeResponse, Target, Write};
+use serde_json::{Map, json};
+
+use crate::views::{Address, Facts, Node, READY};
+
+pub const NEVER_UPDATED: &str = "NodeStatusNeverUpdated";
+pub const UNKNOWN: &str = "Unknown";
+
+/// Long enough for a restart of the store, after which every kubelet has been without it for a moment.
+const STORE_LINK_PATIENCE: Duration = Duration::from_secs(15);
+const MAX_MESSAGE_BYTES: usize = 1000;
+
+/// The Ready condition of a node that gave this answer.
+pub fn readiness(answer: &ProbeResponse) -> Condition {
+    let down_for = answer.store_link_down_for.and_then(|time| Duration::try_from(time).ok());
+    let cut_off = down_for.filter(|time| *time >= STORE_LINK_PATIENCE).map(|_| "The kubelet cannot reach the store");
+    let problems: Vec<_> = answer.problems.iter().map(String::as_str).chain(cut_off).collect();
+    if problems.is_empty() {
+        Condition::new(READY, "True", "KubeletReady", "The kubelet answers and is healthy")
+    } else {
+        Condition::new(READY, "False", "KubeletNotReady", &shortened(problems.join("; "), MAX_MESSAGE_BYTES))
+    }
+}
+
+/// The Ready condition of a node that does not answer.
+pub fn silence(node: &Node) -> Condition {
+    let never = node.ready.as_ref().is_none_or(|ready| ready.reason == NEVER_UPDATED);
+    let message = match node.kubelet {
+        None => "The node has no kubelet address",
+        Some(_) if never => "The kubelet has never answered",
+        Some(_) => "The kubelet stopped answering",
+    };
+    Condition::new(READY, UNKNOWN, if never { NEVER_UPDATED } else { "NodeStatusUnknown" }, message)
+}
+
+/// The usable part of a kubelet's facts. A capacity of zero is one that was not measured.
+pub fn facts(info: GetNodeInfoResponse) -> Facts {
+    let amounts = |amounts: BTreeMap<String, String>, least_millis: i64| {
+        let parsed = amounts.into_iter().filter_map(|(name, text)| Some((name, text.parse::<Quantity>().ok()?)));
+        let usable = parsed.filter(|(_, amount)| amount.millis() >= least_millis);
+        usable.map(|(name, amount)| (name, amount.rounded_to_millis().to_string())).collect()
+    };
+    let mut addresses = Vec::new();
+    for address in info.addresses.into_iter().map(|each| Address { r#type: each.r#type, address: each.address }) {
+        if !addresses.contains(&address) {
+            addresses.push(address);
+        }
+    }
+    let system = info.system_info.unwrap_or_default();
+    let system = [
+        ("architecture", system.architecture),
+        ("bootID", system.boot_id),
+        ("containerRuntimeVersion", system.container_runtime_version),
+        ("kernelVersion", system.kernel_version),
+        ("kubeletVersion", system.kubelet_version),
+        ("machineID", system.machine_id),
+        ("operatingSystem", system.operating_system),
+        ("osImage", system.os_image),
+        ("systemUUID", system.system_uuid),
+    ];
+    Facts {
+        capacity: amounts(info.capacity, 1),
+        allocatable: amounts(info.allocatable, 0),
+        addresses,
+        system: system.into_iter().filter(|(_, text)| !text.is_empty()).collect(),
+    }
+}
+
+/// Reported amounts replace stored ones name by name. As in Kubernetes, all of an extended resource that a user put in
+/// the capacity is allocatable.
+fn merged_amounts(stored: &Facts, reported: &Facts) -> [Labels; 2] {
+    let is_extended = |name: &str| name.contains('/');
+    let mut capacity: BTreeMap<_, _> = stored.capacity.iter().collect();
+    let mut allocatable: BTreeMap<_, _> = stored.allocatable.iter().filter(|(name, _)| !is_extended(name)).collect();
+    allocatable.extend(stored.capacity.iter().filter(|(name, _)| is_extended(name)));
+    capacity.extend(reported.capacity.iter());
+    allocatable.extend(reported.allocatable.iter());
+    [capacity, allocatable].map(Labels::from_iter)
+}
+
+/// The write that brings a node's status up to date, if it is not.
+pub fn update(
+    name: &str,
+    node: &Node,
+    ready: Option<&Condition>,
+    facts: Option<&Facts>,
+    now: Timestamp,
+) -> Option<Write> {
+    let (stored, mut fields, mut preconditions) = (&node.facts, Map::new(), Preconditions::uid(&node.uid));
+    if let Some(facts) = facts {
+        let [capacity, allocatable] = merged_amounts(stored, facts);
+        if (&capacity, &allocatable) != (&stored.capacity, &stored.allocatable) {
+            fields.extend([("capacity".into(), json!(capacity)), ("allocatable".into(), json!(allocatable))]);
+            // The lists are written whole, and a user may be adding to them.
+            preconditions.resource_version = node.version;
+        }
+        if !facts.addresses.is_empty() && facts.addresses != stored.addresses {
+            fields.insert("addresses".into(), json!(facts.addresses));
+        }
+        if facts.system != stored.system {
+            fields.insert("nodeInfo".into(), json!(facts.system));
+        }
+    }
+    if let Some(ready) = ready.filter(|ready| !node.ready.as_ref().is_some_and(|stored| stored.says_the_same(ready))) {
+        let Condition { kind, status, reason, message, .. } = ready;
+        let heartbeat = (status != UNKNOWN).then(|| time::format(now));
+        let ready = json!({"type": kind, "status": status, "reason": reason, "message": message, "lastHeartbeatTime": heartbeat});
+        fields.insert("conditions".into(), json!([ready]));
+    }
+    (!fields.is_empty()).then(|| writes::set_status(Target::new(NODES, "", name), preconditions, &fields, &[]))
+}
+
+#[cfg(test)]
+mod tests {
+    use muster_proto::v1::write::Operation;
+    use serde_json::Value;
+
+    use super::*;
+
+    fn written(stored: &Value, info: &GetNodeInfoResponse) -> Option<Value> {
+        let node = serde_json::from_value(json!({"status": stored})).unwrap();
+        let write = update("a", &node, None, Some(&facts(info.clone())), Timestamp::UNIX_EPOCH)?;
+        let Some(Operation::SetStatus(status)) = write.operation else { panic!("no status") };
+        Some(serde_json::from_slice(&status.json).unwrap())
+    }
+
+    #[test]
+    fn stored_capacity_outlasts_what_a_kubelet_leaves_out_or_zeroes() {
+        let stored = json!({"capacity": {"cpu": "1", "memory": "1Gi", "pods": "9", "example.com/gpu": "2"}});
+        let amounts =
+            BTreeMap::from([("cpu", "2000m"), ("memory", "0")].map(|(name, text)| (name.into(), text.into())));
+        let info = GetNodeInfoResponse { capacity: amounts.clone(), allocatable: amounts, ..Default::default() };
+        let status = written(&stored, &info).unwrap();
+        assert_eq!(status["capacity"], json!({"cpu": "2", "memory": "1Gi", "pods": "9", "example.com/gpu": "2"}));
+        assert_eq!(status["allocatable"], json!({"cpu": "2", "memory": "0", "example.com/gpu": "2"}));
+        assert_eq!(written(&status, &info), None);
+    }
+
+    #[test]
+    fn a_kubelet_long_without_the_store_is_not_ready() {
+        let down_for = |seconds| {
+            let store_link_down_for = Some(prost_types::Duration { seconds, nanos: 0 });
+            readiness(&ProbeResponse { store_link_down_for, ..Default::default() })
+        };
+        assert_eq!([down_for(14).reason, down_for(15).reason], ["KubeletReady", "KubeletNotReady"]);
+        assert_eq!(down_for(15), down_for(600));
+    }
+}
