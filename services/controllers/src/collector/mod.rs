@@ -1,0 +1,81 @@
+//! Garbage collection by owner reference, and the emptying of deleted namespaces. They share one mirror of each kind.
+
+mod graph;
+mod horizon;
+mod object;
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::{self, BoxStream, FuturesUnordered, SelectAll};
+use futures_util::{FutureExt, StreamExt};
+use jiff::Timestamp;
+use muster_control::{Controller, Feed, Plan, Store, Update};
+use muster_proto::v1::{Collection, WatchRequest};
+use muster_rpc::client::CALL_TIMEOUT;
+
+use self::graph::Graph;
+use self::object::{KindId, Object, ObjectId};
+
+/// After a question that did not help. Mostly the mirror was behind, and has caught up by then.
+const ASK_AGAIN: Duration = Duration::from_millis(200);
+
+pub struct Collector {
+    store: Store,
+    graph: Graph,
+    feeds: SelectAll<BoxStream<'static, (KindId, Update<Object>)>>,
+    /// One question at a time for each kind, however many plans wait for it.
+    asking: HashSet<KindId>,
+    answers: FuturesUnordered<BoxFuture<'static, (KindId, u64)>>,
+}
+
+impl Collector {
+    pub fn new(store: &Store) -> Self {
+        let feeds = KindId::all().map(|id| {
+            let feed = Feed::new(store, Collection::all(id.kind().resource), |it| serde_json::from_slice(&it.json));
+            stream::unfold(feed, move |mut feed| async move { Some(((id, feed.next().await), feed)) }).boxed()
+        });
+        let (asking, answers) = Default::default();
+        Self { store: store.clone(), graph: Graph::new(), feeds: feeds.collect(), asking, answers }
+    }
+}
+
+/// Asks the store up to which version a resource has not changed since `known`. A mirror of a quiet resource hears of
+/// the store's progress only now and then, but a new watch is told at once.
+async fn unchanged_until(store: Store, id: KindId, known: u64) -> (KindId, u64) {
+    let collection = Some(Collection::all(id.kind().resource));
+    let watch = store.watch(WatchRequest { collection, after_version: known, send_initial: false });
+    let first = tokio::time::timeout(CALL_TIMEOUT, async { watch.await.ok()?.next().await?.ok() }).await;
+    // To a watch, version zero means the present.
+    match first.ok().flatten().filter(|first| known > 0 && first.events.is_empty() && first.resource_version > known) {
+        Some(first) => (id, first.resource_version),
+        None => tokio::time::sleep(ASK_AGAIN).map(|()| (id, known)).await,
+    }
+}
+
+impl Controller for Collector {
+    type Key = ObjectId;
+
+    async fn observe(&mut self) -> Vec<ObjectId> {
+        for (id, known) in self.graph.lagging().filter(|(id, _)| self.asking.insert(*id)) {
+            self.answers.push(unchanged_until(self.store.clone(), id, known).boxed());
+        }
+        tokio::select! {
+            Some((id, update)) = self.feeds.next() => self.graph.update(id, update),
+            Some((id, version)) = self.answers.next() => {
+                self.asking.remove(&id);
+                self.graph.confirm(id, version)
+            }
+            else => std::future::pending().await,
+        }
+    }
+
+    fn versions(&self) -> impl Iterator<Item = (&str, Option<u64>)> {
+        self.graph.versions()
+    }
+
+    fn plan(&mut self, id: &ObjectId, _: Timestamp) -> Plan {
+        Plan { writes: self.graph.plan(id), again_after: None }
+    }
+}
