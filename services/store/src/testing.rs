@@ -1,1 +1,91 @@
+//! The store's logic without its I/O, and short ways to spell requests.
 
+use jiff::Timestamp;
+use muster_objects::{ApiError, Key};
+use muster_proto::v1::write::Operation;
+use muster_proto::v1::{Collection, CreateRequest, DeleteRequest, PatchRequest, PatchType, Subresource, Target, Write};
+use muster_rpc::Identity;
+use serde_json::{Value, json};
+
+use crate::state::{Filter, State};
+use crate::write::{Context, Staged, kind_of};
+
+pub struct Bench {
+    pub state: State,
+    pub now: Timestamp,
+    pub caller: Identity,
+}
+
+impl Bench {
+    /// With the namespaces `default` and `other`.
+    pub fn new() -> Self {
+        let now = "2026-01-01T00:00:00Z".parse().unwrap();
+        let mut bench = Self { state: State::new(0), now, caller: Identity::administrator() };
+        for name in ["default", "other"] {
+            bench.write(create("namespaces", &json!({"metadata": {"name": name}}))).unwrap();
+        }
+        bench
+    }
+
+    /// Decides and applies. Gives the object afterwards.
+    pub fn write(&mut self, write: Write) -> Result<Value, ApiError> {
+        let (staged, random) = (&Staged::default(), &mut fastrand::Rng::with_seed(1));
+        let decision =
+            Context { state: &self.state, staged, caller: &self.caller, now: self.now, random }.decide(write)?;
+        decision.change.into_iter().for_each(|change| self.state.apply(change));
+        Ok(serde_json::from_slice(&decision.result.object.unwrap().json).unwrap())
+    }
+
+    pub fn get(&self, target: &Target) -> Option<Value> {
+        let found = self.state.get(kind_of(&target.resource).unwrap(), &Key::new(&target.namespace, &target.name));
+        found.map(|record| record.parse().unwrap())
+    }
+}
+
+pub fn pod_target(name: &str) -> Target {
+    Target::new("pods", "default", name)
+}
+
+/// In the object's own namespace, or else in `default`.
+pub fn create(resource: &str, object: &Value) -> Write {
+    let namespace = object["metadata"]["namespace"].as_str().unwrap_or("default").into();
+    Operation::Create(CreateRequest {
+        resource: resource.into(),
+        namespace,
+        json: object.to_string().into(),
+        options: None,
+    })
+    .into()
+}
+
+pub fn patch_as(patch_type: PatchType, target: &Target, subresource: Subresource, patch: &Value) -> Write {
+    let (target, json) = (Some(target.clone()), patch.to_string().into());
+    Operation::Patch(PatchRequest {
+        target,
+        subresource: subresource.into(),
+        patch_type: patch_type.into(),
+        json,
+        options: None,
+    })
+    .into()
+}
+
+pub fn patch(target: &Target, patch: &Value) -> Write {
+    patch_as(PatchType::Merge, target, Subresource::Unspecified, patch)
+}
+
+pub fn delete(target: &Target, grace_period_seconds: Option<i64>) -> Write {
+    Operation::Delete(DeleteRequest { target: Some(target.clone()), grace_period_seconds, ..DeleteRequest::default() })
+        .into()
+}
+
+pub fn pods(namespace: &str, labels: &str, fields: &str) -> Filter {
+    let (resource, namespace) = ("pods".into(), namespace.into());
+    Filter::parse(Some(Collection {
+        resource,
+        namespace,
+        label_selector: labels.into(),
+        field_selector: fields.into(),
+    }))
+    .unwrap()
+}

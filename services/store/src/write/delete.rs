@@ -13,8 +13,6 @@ use crate::state::Filter;
 
 /// They exist from the first start, and cannot be deleted.
 pub const SYSTEM_NAMESPACES: &[&str] = &[DEFAULT_NAMESPACE, "kube-node-lease", "kube-public", "kube-system"];
-/// A century. Any longer period means the same, and would put the deadline beyond what clients can read.
-const MAX_GRACE_SECONDS: i64 = 100 * 365 * 24 * 3600;
 const GRACE: &str = "deletionGracePeriodSeconds";
 
 impl Context<'_> {
@@ -30,9 +28,8 @@ impl Context<'_> {
             }
             set(section(&mut draft.object, "status"), "phase", "Terminating");
         }
-        // Kubernetes reads a negative period as one second.
-        let requested = request.grace_period_seconds.map(|seconds| if seconds < 0 { 1 } else { seconds });
-        let grace = kind.grace_period(&draft.object, requested).clamp(0, MAX_GRACE_SECONDS);
+        let requested = request.grace_period_seconds;
+        let grace = kind.grace_period(&draft.object, requested);
         let metadata = section(&mut draft.object, "metadata");
         match metadata.get(GRACE).and_then(Value::as_i64) {
             None => {

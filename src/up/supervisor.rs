@@ -1,0 +1,196 @@
+//! Keeps the children running, and stops them in order.
+
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, anyhow};
+use muster_control::Backoff;
+use muster_rpc::Credentials;
+use muster_rpc::client::{channel, check_health};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::ChildStdout;
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use super::child::Child;
+use super::layout::Layout;
+use super::roster::{Process, Roster};
+use super::{logs, welcome};
+
+/// The first restart is at once. These delays keep a child that cannot start from spinning.
+const RESTART: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(5) };
+/// A child that ran this long was working, and starts again without delay.
+const STEADY: Duration = Duration::from_secs(2);
+const HEALTH_RETRY: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    /// A child that ends now is taken to be unable to start.
+    Starting,
+    Running,
+    /// Nodes go first, while the store still answers them.
+    StoppingNodes,
+    StoppingAll,
+}
+
+pub struct Supervisor {
+    shared: Arc<Shared>,
+    credentials: Credentials,
+    nodes: Mutex<JoinSet<()>>,
+    services: Mutex<JoinSet<()>>,
+}
+
+struct Shared {
+    executable: PathBuf,
+    phase: watch::Sender<Phase>,
+    roster: Mutex<Roster>,
+    first_failure: Mutex<Option<Error>>,
+    failed: Notify,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Supervisor {
+    pub fn new(layout: &Layout) -> Result<Self> {
+        let shared = Shared {
+            executable: std::env::current_exe().context("cannot find this program's own file")?,
+            phase: watch::Sender::new(Phase::Starting),
+            roster: Mutex::new(Roster::new(layout)),
+            first_failure: Mutex::default(),
+            failed: Notify::new(),
+        };
+        let credentials = Credentials::from_pems(&layout.admin)?;
+        Ok(Self { shared: Arc::new(shared), credentials, nodes: Mutex::default(), services: Mutex::default() })
+    }
+
+    pub fn start(&self, children: &[Arc<Child>]) -> Result<()> {
+        for child in children {
+            let process = self.shared.launch(child)?;
+            let is_node = child.identity.node_name().is_some();
+            let (tasks, last) =
+                if is_node { (&self.nodes, Phase::StoppingNodes) } else { (&self.services, Phase::StoppingAll) };
+            lock(tasks).spawn(self.shared.clone().supervise(child.clone(), process, last));
+        }
+        Ok(())
+    }
+
+    /// It sets no deadline: each child bounds its own start, and [`Self::failure`] reports one that gives up.
+    pub async fn until_healthy(&self, children: &[Arc<Child>]) -> Result<()> {
+        for child in children {
+            let channel = channel(&self.credentials, &child.identity, &[child.grpc.to_string()])?;
+            while check_health(channel.clone()).await.is_err() {
+                sleep(HEALTH_RETRY).await;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn restart_from_now_on(&self) {
+        self.shared.phase.send_replace(Phase::Running);
+    }
+
+    /// Why a child could not start, if that ever happens.
+    pub async fn failure(&self) -> Error {
+        loop {
+            if let Some(error) = lock(&self.shared.first_failure).take() {
+                return error;
+            }
+            self.shared.failed.notified().await;
+        }
+    }
+
+    pub async fn stop(self) {
+        for (phase, tasks) in [(Phase::StoppingNodes, self.nodes), (Phase::StoppingAll, self.services)] {
+            self.shared.phase.send_replace(phase);
+            tasks.into_inner().unwrap_or_else(PoisonError::into_inner).join_all().await;
+        }
+        report(lock(&self.shared.roster).clear());
+    }
+}
+
+impl Shared {
+    fn launch(self: &Arc<Self>, child: &Child) -> Result<tokio::process::Child> {
+        let mut process = child.spawn(&self.executable)?;
+        if let Some(output) = process.stdout.take() {
+            tokio::spawn(self.clone().follow_output(child.name.clone(), output));
+        }
+        let pid = process.id().unwrap_or_default();
+        report(lock(&self.roster).enter(Process {
+            service: child.service,
+            name: child.name.clone(),
+            pid,
+            grpc: Some(child.grpc),
+        }));
+        Ok(process)
+    }
+
+    /// A kubelet names the containerd that it starts or adopts.
+    async fn follow_output(self: Arc<Self>, name: String, output: ChildStdout) {
+        let mut lines = BufReader::new(output).lines();
+        while let Ok(Some(line)) = lines.next_line().await {
+            if let Some(pid) = line.strip_prefix("containerd ").and_then(|pid| pid.parse().ok()) {
+                report(lock(&self.roster).enter(Process {
+                    service: "containerd",
+                    name: name.clone(),
+                    pid,
+                    grpc: None,
+                }));
+            }
+        }
+    }
+
+    async fn supervise(self: Arc<Self>, child: Arc<Child>, mut process: tokio::process::Child, last: Phase) {
+        let mut quick_deaths = 0u32;
+        loop {
+            let started = Instant::now();
+            let status = tokio::select! {
+                status = process.wait() => status.ok(),
+                () = self.reached(last) => return child.stop(&mut process).await,
+            };
+            let why = explain(&child, status);
+            if *self.phase.borrow() == Phase::Starting
+                && status.is_some_and(|status| status.code().is_some_and(|code| code != 0))
+            {
+                lock(&self.first_failure).get_or_insert(anyhow!("{}: {why}", child.name));
+                return self.failed.notify_one();
+            }
+            welcome::warn(&format!("{} ended, and starts again: {why}", child.name));
+            quick_deaths = if started.elapsed() < STEADY { quick_deaths.saturating_add(1) } else { 0 };
+            process = loop {
+                tokio::select! {
+                    biased;
+                    () = RESTART.wait(quick_deaths) => {}
+                    () = self.reached(last) => return,
+                }
+                match self.launch(&child) {
+                    Ok(process) => break process,
+                    Err(error) => welcome::warn(&format!("{}: {error:#}", child.name)),
+                }
+                quick_deaths = quick_deaths.saturating_add(1);
+            };
+        }
+    }
+
+    async fn reached(&self, phase: Phase) {
+        let _ = self.phase.subscribe().wait_for(|now| *now >= phase).await;
+    }
+}
+
+/// A child that ends by itself leaves the reason as the last line of its log.
+fn explain(child: &Child, status: Option<ExitStatus>) -> String {
+    let own_words = status.and_then(|status| status.code()).and_then(|_| logs::last_error(&child.log));
+    let status = status.map_or("its end is unknown".to_owned(), |status| status.to_string());
+    own_words.unwrap_or_else(|| format!("{status} (see {})", child.log.display()))
+}
+
+/// A stale `cluster.json` is no reason to stop a cluster.
+fn report(result: Result<()>) {
+    if let Err(error) = result {
+        welcome::warn(&format!("{error:#}"));
+    }
+}

@@ -1,0 +1,159 @@
+//! What `muster up` tells the person who started it.
+
+use std::collections::HashSet;
+use std::io::{Write, stderr, stdout};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::StreamExt;
+use http::Method;
+use muster_client::{Api, Manifest, apply_manifests};
+use muster_objects::well_known::DEFAULT_NAMESPACE;
+use muster_rpc::credentials::{CA_FILE, CERTIFICATE_FILE, KEY_FILE};
+use serde_json::Value;
+use tokio::time::{Instant, timeout_at};
+
+use super::Args;
+use super::args::DEFAULT_DATA_DIR;
+use super::layout::Layout;
+
+/// After this the cluster carries on, and the user is told where to look.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Of one group of nodes or pods. The rest are only counted.
+const MAX_LINES: usize = 10;
+
+/// A closed output must not stop the cluster.
+pub fn say(line: &str) {
+    let _ = writeln!(stdout(), "{line}");
+}
+
+pub fn warn(line: &str) {
+    let _ = writeln!(stderr(), "warning: {line}");
+}
+
+pub fn announce(args: &Args, layout: &Layout, runtime_note: Option<&str>) {
+    say(&format!(
+        "Muster serves the Kubernetes API at {}, with its files in {}.",
+        layout.api_url,
+        args.data_dir.display()
+    ));
+    if args.nodes > 0 {
+        say(runtime_note.unwrap_or("Pods run in containers, through containerd."));
+    }
+}
+
+/// Shows the nodes turning Ready, applies the manifests, and shows their controllers' pods turning Ready.
+pub async fn show_progress(api: &Api, args: &Args, manifests: &[Manifest]) -> Result<()> {
+    let nodes = usize::from(args.nodes) + usize::from(args.simulated_nodes);
+    show_ready(api, "node", "/api/v1/nodes?watch=true", nodes, Instant::now() + PATIENCE).await;
+    if manifests.is_empty() {
+        return Ok(());
+    }
+    let mut applied = Vec::new();
+    apply_manifests(api, manifests, &mut applied).await?;
+    say(String::from_utf8_lossy(&applied).trim_end());
+
+    let deadline = Instant::now() + PATIENCE;
+    for (namespace, name) in controllers(manifests) {
+        let base = format!("/api/v1/namespaces/{namespace}");
+        let Ok(stored) = api.request(Method::GET, &format!("{base}/replicationcontrollers/{name}"), None).await else {
+            continue;
+        };
+        let selector = stored["spec"]["selector"].as_object().into_iter().flatten();
+        let selector: Vec<_> = selector.map(|(key, value)| format!("{key}%3D{}", text(value))).collect();
+        let replicas = stored["spec"]["replicas"].as_u64().unwrap_or(0) as usize;
+        show_ready(
+            api,
+            "pod",
+            &format!("{base}/pods?watch=true&labelSelector={}", selector.join(",")),
+            replicas,
+            deadline,
+        )
+        .await;
+    }
+    Ok(())
+}
+
+async fn show_ready(api: &Api, noun: &str, path: &str, wanted: usize, deadline: Instant) {
+    let mut ready = HashSet::new();
+    let watch = async {
+        let mut events = std::pin::pin!(api.watch(path).await.ok()?);
+        while ready.len() < wanted {
+            let event = events.next().await?.ok()?;
+            let (object, name) = (&event["object"], text(&event["object"]["metadata"]["name"]));
+            if is_ready(object) && ready.insert(name.to_owned()) && (ready.len() <= MAX_LINES || ready.len() == wanted)
+            {
+                let place = object["spec"]["nodeName"]
+                    .as_str()
+                    .map(|node| format!(" on {node}, at {}", text(&object["status"]["podIP"])));
+                say(&format!("{noun}/{name} is Ready{} ({}/{wanted})", place.unwrap_or_default(), ready.len()));
+            }
+        }
+        Some(())
+    };
+    if timeout_at(deadline, watch).await != Ok(Some(())) {
+        warn(&format!("{} of {wanted} {noun}s are Ready so far. See `muster get {noun}s,events`.", ready.len()));
+    }
+}
+
+pub fn suggest(args: &Args, layout: &Layout, manifests: &[Manifest]) {
+    let muster = quoted(Path::new(&std::env::args_os().next().unwrap_or_else(|| "muster".into())));
+    let elsewhere = args.data_dir != Path::new(DEFAULT_DATA_DIR);
+    let place = if elsewhere { format!(" --data-dir {}", quoted(&args.data_dir)) } else { String::new() };
+    let mut commands = vec![format!("{muster} get nodes,pods -o wide{place}")];
+    if let Some((namespace, name)) = controllers(manifests).next() {
+        let scope = if namespace == DEFAULT_NAMESPACE { String::new() } else { format!(" -n {namespace}") };
+        commands.push(format!("{muster} scale rc {name} --replicas 5{scope}{place}"));
+    }
+    commands.push(format!("kubectl --kubeconfig {} get all", quoted(&args.data_dir.join("kubeconfig"))));
+    if let Some(node) = layout.nodes.first() {
+        let admin = args.data_dir.join(layout.admin_dir().strip_prefix(&layout.dir).unwrap_or(Path::new("")));
+        let [ca, cert, key] = [CA_FILE, CERTIFICATE_FILE, KEY_FILE].map(|name| quoted(&admin.join(name)));
+        let call = "muster.v1.NodeInfoService/GetNodeInfo";
+        commands.push(format!("grpcurl -cacert {ca} -cert {cert} -key {key} \\\n    {} {call}", node.grpc));
+    }
+    say(&format!("\nIn another terminal, try:\n  {}\n", commands.join("\n  ")));
+    say("Ctrl-C stops the cluster and its pods. Its objects are kept for the next start.");
+}
+
+/// The namespace and name of each ReplicationController.
+fn controllers(manifests: &[Manifest]) -> impl Iterator<Item = (&str, &str)> {
+    let controllers = manifests.iter().filter(|manifest| manifest.object["kind"] == "ReplicationController");
+    controllers.map(|manifest| &manifest.object["metadata"]).map(|metadata| {
+        (
+            metadata["namespace"].as_str().filter(|name| !name.is_empty()).unwrap_or(DEFAULT_NAMESPACE),
+            text(&metadata["name"]),
+        )
+    })
+}
+
+fn is_ready(object: &Value) -> bool {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|each| each["type"] == "Ready" && each["status"] == "True")
+        && object["metadata"]["deletionTimestamp"].is_null()
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+/// A path as one word for a shell.
+fn quoted(path: &Path) -> String {
+    let path = path.to_string_lossy();
+    let is_plain = path.chars().all(|each| each.is_ascii_alphanumeric() || "/._-".contains(each));
+    if is_plain { path.into() } else { format!("'{}'", path.replace('\'', r"'\''")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_suggested_path_stays_one_word() {
+        assert_eq!(
+            [".muster/a-1", "my $HOME's"].map(|path| quoted(Path::new(path))),
+            [".muster/a-1", r"'my $HOME'\''s'"]
+        );
+    }
+}
