@@ -1,0 +1,135 @@
+//! Kubelets with the `process` runtime and simulated nodes, neither of which needs root.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod pods;
+mod support;
+
+use muster_objects::well_known::KUBELET_ADDRESS_ANNOTATION;
+use muster_proto::v1::GetNodeInfoRequest;
+use muster_proto::v1::node_info_service_client::NodeInfoServiceClient;
+use muster_rpc::Identity;
+use muster_testkit::objects::{self, is_ready};
+use muster_testkit::{Cluster, Signal, signal, until};
+use serde_json::{Value, json};
+use tonic::Code;
+
+use self::pods::{ended, first, log, log_client, log_request, ready, script, waiting};
+
+async fn one_node() -> Cluster {
+    support::cluster().nodes(1).start().await
+}
+
+#[tokio::test]
+async fn the_example_serves_from_an_address_for_each_pod() {
+    pods::the_example_serves_from_an_address_for_each_pod(&support::cluster().nodes(2).start().await).await;
+}
+
+#[tokio::test]
+async fn exits_decide_the_phase_and_crashes_restart() {
+    pods::exits_decide_the_phase_and_crashes_restart(&one_node().await).await;
+}
+
+#[tokio::test]
+async fn a_log_is_followed_to_its_end_and_rotated() {
+    pods::a_log_is_followed_to_its_end_and_rotated(&one_node().await).await;
+}
+
+#[tokio::test]
+async fn deletion_sends_sigterm_and_then_ends_every_process() {
+    pods::deletion_sends_sigterm_and_then_ends_every_process(&one_node().await).await;
+}
+
+#[tokio::test]
+async fn a_new_kubelet_adopts_pods_and_learns_what_it_missed() {
+    pods::a_new_kubelet_adopts_pods_and_learns_what_it_missed(&one_node().await).await;
+}
+
+#[tokio::test]
+async fn pods_stop_with_the_cluster_and_start_with_it_again() {
+    pods::pods_stop_with_the_cluster_and_start_with_it_again(&mut one_node().await, |_| ()).await;
+}
+
+#[tokio::test]
+async fn a_command_inherits_no_variable_or_descriptor_of_the_kubelet() {
+    let cluster = one_node().await;
+    let look = r"tr '\0' '\n' </proc/$$$$/environ | cut -d= -f1 | sort; ls /proc/self/fd";
+    cluster.create("pods", &script(&cluster, "app", "Never", look)).await;
+    ended(&cluster, "app").await;
+    // The last descriptor is the one with which `ls` reads the folder.
+    assert_eq!(log(&cluster, "app").await, "HOME\nHOSTNAME\nPATH\nSHARED\n0\n1\n2\n3\n");
+}
+
+#[tokio::test]
+async fn a_command_does_not_outlive_its_shim() {
+    let cluster = one_node().await;
+    let mark = pods::mark(&cluster);
+    cluster.create("pods", &script(&cluster, "app", "Never", &format!("echo $PPID; exec sleep {mark}"))).await;
+    ready(&cluster, "app").await;
+    pods::await_sleepers(&mark, 1).await;
+    let shim = until("the shim's number", async || log(&cluster, "app").await, |log| log.ends_with('\n')).await;
+    signal(shim.trim().parse().unwrap(), Signal::KILL);
+    assert_eq!(first(&ended(&cluster, "app").await)["state"]["terminated"]["exitCode"], 137);
+    pods::await_sleepers(&mark, 0).await;
+}
+
+#[tokio::test]
+async fn what_cannot_be_honoured_or_does_not_fit_is_refused_by_name() {
+    let cluster = one_node().await;
+    let (mut limited, mut huge) = (objects::pod("limited"), objects::pod("huge"));
+    limited["spec"]["containers"][0]["resources"] = json!({"limits": {"memory": "16Mi"}});
+    huge["spec"]["containers"][0]["resources"] = json!({"requests": {"cpu": "100000"}});
+    huge["spec"]["nodeName"] = json!("node-1");
+    cluster.create("pods", &limited).await;
+    cluster.create("pods", &huge).await;
+    assert!(waiting(&cluster, "limited", "CreateContainerConfigError").await.contains("resources.limits.memory"));
+    assert_eq!(ended(&cluster, "huge").await["status"]["reason"], "OutOfcpu");
+    let names_it = |event: &Value| event["message"].as_str().unwrap().contains("resources.limits.memory");
+    until("an event", async || cluster.items("events").await, |events| events.iter().any(names_it)).await;
+}
+
+#[tokio::test]
+async fn a_stranger_gets_neither_facts_nor_logs() {
+    let (cluster, stranger) = (one_node().await, Identity::new("stranger", &[]));
+    cluster.create("pods", &objects::pod("app")).await;
+    ready(&cluster, "app").await;
+    let mut facts = NodeInfoServiceClient::new(cluster.channel(&stranger, &Identity::node("node-1")));
+    assert_eq!(facts.get_node_info(GetNodeInfoRequest {}).await.unwrap_err().code(), Code::PermissionDenied);
+    assert_eq!(
+        log_client(&cluster, &stranger).read_logs(log_request("app")).await.unwrap_err().code(),
+        Code::PermissionDenied
+    );
+    let absent = log_client(&cluster, &Identity::administrator()).read_logs(log_request("absent")).await;
+    assert_eq!(absent.unwrap_err().code(), Code::NotFound);
+}
+
+#[tokio::test]
+async fn the_kubelet_mends_its_address_and_a_false_status_but_not_a_failure() {
+    let (cluster, node) = (one_node().await, "/api/v1/nodes/node-1");
+    cluster.patch(node, &json!({"metadata": {"annotations": {KUBELET_ADDRESS_ANNOTATION: null}}})).await;
+    let address = cluster.process("node-1").grpc;
+    cluster
+        .once(node, "its address", |node| node["metadata"]["annotations"][KUBELET_ADDRESS_ANNOTATION] == *address)
+        .await;
+
+    cluster.create("pods", &objects::pod("app")).await;
+    ready(&cluster, "app").await;
+    let unready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
+    assert!(!is_ready(&cluster.patch("pods/app/status", &unready).await));
+    ready(&cluster, "app").await;
+    cluster.patch("pods/app/status", &json!({"status": {"phase": "Failed"}})).await;
+    let stopped = cluster.once("pods/app", "stopped", |pod| first(pod)["state"]["terminated"].is_object()).await;
+    assert_eq!(json!([stopped["status"]["phase"], first(&stopped)["restartCount"]]), json!(["Failed", 0]));
+}
+
+#[tokio::test]
+async fn simulated_pods_keep_their_status_and_address_through_a_restart() {
+    let cluster = support::cluster().simulated(1).start().await;
+    cluster.create("pods", &objects::pod("old")).await;
+    let before = ready(&cluster, "old").await;
+    let simulator = cluster.processes().into_iter().find(|each| each.service == "simulated-nodes").unwrap();
+    cluster.kill(&simulator.name).await;
+    cluster.create("pods", &objects::pod("new")).await;
+    assert_ne!(ready(&cluster, "new").await["status"]["podIP"], before["status"]["podIP"]);
+    assert_eq!(first(&ready(&cluster, "old").await), first(&before));
+}
