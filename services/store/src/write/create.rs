@@ -7,7 +7,7 @@ use muster_proto::v1::CreateRequest;
 use serde_json::Value;
 
 use super::update::SYSTEM_METADATA;
-use super::{Address, Context, Draft, decode, kind_of, section, set};
+use super::{Address, Context, Draft, Part, decode, kind_of, section, set};
 use crate::record::text;
 
 /// Five random characters give 14 million names, so even a crowded prefix finds a free one.
@@ -39,7 +39,7 @@ impl Context<'_> {
         if self.get(kind, &address.key).is_some() {
             return Err(ApiError::already_exists(kind.resource, name));
         }
-        Ok(Draft { address, before: None, object, warnings, options })
+        Ok(Draft { address, before: None, object, warnings, options, part: Part::Whole })
     }
 
     fn key_for(&mut self, kind: &Kind, namespace: &str, metadata: &Value) -> Key {

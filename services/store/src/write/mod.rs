@@ -55,6 +55,8 @@ struct Draft {
     object: Value,
     warnings: Vec<String>,
     options: WriteOptions,
+    /// What the answer shows.
+    part: Part,
 }
 
 impl Draft {
@@ -69,6 +71,7 @@ impl Draft {
             before: Some(before),
             warnings: Vec::new(),
             options: WriteOptions::default(),
+            part: Part::Whole,
         })
     }
 }
@@ -103,11 +106,11 @@ impl Context<'_> {
     }
 
     fn conclude(&self, draft: Draft) -> Result<Decision, ApiError> {
-        let Draft { address: Address { kind, key }, before, mut object, warnings, options } = draft;
+        let Draft { address: Address { kind, key }, before, mut object, warnings, options, part } = draft;
         let removed = self.is_due_for_removal(kind, &key, &object);
         if let Some(unchanged) = before.as_ref().filter(|before| !removed && before.json == to_json(&object)) {
             return Ok(Decision {
-                result: WriteResult { object: Some(unchanged.to_object()), warnings, removed },
+                result: WriteResult { object: Some(part.view(unchanged)?), warnings, removed },
                 change: None,
             });
         }
@@ -122,7 +125,7 @@ impl Context<'_> {
                 format!("the object would take {} bytes, and the limit is {MAX_OBJECT_BYTES}", after.json.len());
             return Err(ApiError::new(Reason::RequestEntityTooLarge, message).about(kind.resource, &after.key.name));
         }
-        let result = WriteResult { object: Some(after.to_object()), warnings, removed };
+        let result = WriteResult { object: Some(part.view(&after)?), warnings, removed };
         Ok(Decision { result, change: (!options.dry_run).then_some(Change { before, after, removed }) })
     }
 }

@@ -167,6 +167,19 @@ fn each_route_writes_only_its_own_part() {
 }
 
 #[test]
+fn a_write_to_the_scale_is_answered_with_the_scale() {
+    let (mut bench, _) = with_controller();
+    // The second changes nothing.
+    for _ in 0..2 {
+        let scale =
+            bench.write(patch_as(PatchType::Merge, &web(), Subresource::Scale, &json!({"spec": {"replicas": 4}})));
+        let scale = scale.unwrap();
+        assert_eq!((&scale["kind"], &scale["spec"]), (&json!("Scale"), &json!({"replicas": 4})));
+        assert_eq!(scale["status"], json!({"replicas": 0, "selector": "app=web"}));
+    }
+}
+
+#[test]
 fn a_json_patch_is_all_or_nothing_and_cannot_explode() {
     let (mut bench, _) = with_controller();
     let mut reason = |operations: Value| {

@@ -60,7 +60,7 @@ fn replace(stored: Arc<Record>, part: Part, mut proposed: Value, options: WriteO
         }
     };
     warnings.extend(checked.map_err(|causes| ApiError::invalid(kind.kind, &draft.address.key.name, causes))?);
-    Ok(Draft { warnings, options, ..draft })
+    Ok(Draft { warnings, options, part, ..draft })
 }
 
 /// The proposal must be about the stored object, and about its current version if it names one.
