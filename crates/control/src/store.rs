@@ -102,8 +102,13 @@ impl Store {
         if caller.is_administrator() {
             return Ok(());
         }
-        let question = AuthorizeRequest { verb: verb.into(), target: Some(target), subresource: subresource.into() };
-        answer(self.client.clone().authorize(self.on_behalf_of(caller).request(question)).await).map(drop)
+        let question = AuthorizeRequest {
+            verb: verb.into(),
+            target: Some(target),
+            subresource: subresource.into(),
+            subject: Some((&caller).into()),
+        };
+        answer(self.client.clone().authorize(self.request(question)).await).map(drop)
     }
 
     /// Tries each write once, in order, in as few calls as hold them. There is one outcome for each write.

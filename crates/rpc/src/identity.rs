@@ -53,7 +53,7 @@ impl Service {
 
     /// Whether it has an API of its own that it serves by calling the store for its caller.
     fn acts_for_callers(self) -> bool {
-        matches!(self, Self::Gateway | Self::NodeController | Self::ReplicationController)
+        matches!(self, Self::Gateway | Self::ReplicationController)
     }
 }
 
@@ -132,11 +132,23 @@ impl Identity {
         let caller = passed_on.to_bytes().ok().and_then(|bytes| Caller::decode(bytes).ok());
         let caller =
             caller.ok_or_else(|| ApiError::bad_request(format_args!("{ON_BEHALF_OF} is not a muster.v1.Caller")))?;
-        Ok(Self(Arc::new(caller)))
+        Ok(caller.into())
     }
 
     fn is_in(&self, group: &str) -> bool {
         self.groups().iter().any(|each| each == group)
+    }
+}
+
+impl From<Caller> for Identity {
+    fn from(caller: Caller) -> Self {
+        Self(Arc::new(caller))
+    }
+}
+
+impl From<&Identity> for Caller {
+    fn from(identity: &Identity) -> Self {
+        Self::clone(&identity.0)
     }
 }
 

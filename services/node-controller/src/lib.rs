@@ -54,7 +54,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         timing.silence >= 3 * timing.period,
         "--node-monitor-grace-period must be at least three times --node-monitor-period"
     );
-    muster_rpc::process::raise_open_file_limit();
     let (credentials, server) = args.service.open()?;
     let store = Store::connect(&credentials, &args.store)?;
     let (credentials, board) = (Arc::new(credentials), Board::default());

@@ -71,6 +71,15 @@ impl Access<'_> {
         if allowed { Ok(()) } else { Err(self.refusal(caller)) }
     }
 
+    /// As [`Self::check`] for `subject`, on the question of a server that `subject` has called.
+    pub fn review(&self, caller: &Identity, subject: Option<Identity>) -> Result<(), ApiError> {
+        if subject.is_some() && !caller.is_administrator() && caller.server_name().is_none() {
+            let why = format!("User {:?} cannot ask about others", caller.user());
+            return Err(ApiError::forbidden("users", "", why));
+        }
+        self.check(subject.as_ref().unwrap_or(caller))
+    }
+
     fn is_for_node(&self, node: &str) -> bool {
         self.is_among(&[RECORD_EVENTS])
             || (self.name == node && self.is_among(OWN_NODE))
@@ -123,6 +132,15 @@ mod tests {
                 && !may(&scheduler, "get", REPLICATION_CONTROLLERS, "", "web", "")
         );
         assert!(!may(&Service::Gateway.identity(), "list", PODS, "", "", ""));
+    }
+
+    #[test]
+    fn only_servers_ask_about_others() {
+        let (access, stranger) =
+            (Access { verb: "get", resource: PODS, ..Access::default() }, Identity::new("someone", &[]));
+        assert!(access.review(&Identity::node("a"), Some(Service::Gateway.identity())).is_ok());
+        assert!(access.review(&Identity::administrator(), Some(stranger.clone())).is_err());
+        assert!(access.review(&stranger, Some(Service::Gateway.identity())).is_err());
     }
 
     #[test]

@@ -152,11 +152,11 @@ impl StoreService for StoreApi {
     }
 
     async fn authorize(&self, request: Request<AuthorizeRequest>) -> Reply<AuthorizeResponse> {
-        let (caller, AuthorizeRequest { verb, target, subresource }) = opened(request)?;
+        let (caller, AuthorizeRequest { verb, target, subresource, subject }) = opened(request)?;
         let target = target.ok_or_else(|| to_status(ApiError::bad_request("target is required")))?;
         let (resource, namespace, name) = (&target.resource, &target.namespace, &target.name);
         let access = Access { verb: &verb, resource, subresource: &subresource, namespace, name, node: "" };
-        access.check(&caller).map_err(to_status)?;
+        access.review(&caller, subject.map(Identity::from)).map_err(to_status)?;
         Ok(AuthorizeResponse {}.into())
     }
 }

@@ -75,7 +75,9 @@ pub struct Ledger {
 impl Ledger {
     /// Why a claim does not fit, in Kubernetes' words.
     pub fn objection(&self, claim: &Claim, allocatable: &Resources) -> Option<Bar> {
-        let (reason, why) = if let Some(name) = claim.resources.shortfalls(allocatable, &self.used).next() {
+        // Extended resources are declared on the Node and not measured here, so the scheduler alone counts them.
+        let short = claim.resources.shortfalls(allocatable, &self.used).find(|name| !name.contains('/'));
+        let (reason, why) = if let Some(name) = short {
             let (wanted, used, capacity) = (claim.resources.get(name), self.used.get(name), allocatable.get(name));
             let why = format!(
                 "Node didn't have enough resource: {name}, requested: {wanted}, used: {used}, capacity: {capacity}"
@@ -127,6 +129,14 @@ mod tests {
         assert_eq!(reason(&ledger, &most).unwrap(), "OutOfcpu");
         ledger.give_back(&most);
         assert_eq!(reason(&ledger, &most), None);
+    }
+
+    #[test]
+    fn an_extended_resource_is_left_to_the_scheduler() {
+        assert_eq!(
+            reason(&Ledger::default(), &claim(json!({"resources": {"requests": {"example.com/gpu": "1"}}}))),
+            None
+        );
     }
 
     #[test]

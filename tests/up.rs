@@ -1,0 +1,124 @@
+//! `muster up`: the first run, restarts, and what it says when it cannot start.
+
+#![cfg(test)]
+
+mod support;
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Command;
+
+use muster_testkit::objects::{name, replication_controller};
+use muster_testkit::{Signal, eventually, is_alive, until};
+use serde_json::Value;
+
+/// The one line with which `muster up` gives up.
+fn refusal(dir: &Path, flags: &[&str]) -> String {
+    let output =
+        Command::new(support::MUSTER).args(["up", "--nodes=0", "--data-dir"]).arg(dir).args(flags).output().unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(!output.status.success() && said.lines().count() == 1, "{said}");
+    said
+}
+
+fn uids(objects: &[Value]) -> Vec<&Value> {
+    objects.iter().map(|object| &object["metadata"]["uid"]).collect()
+}
+
+#[tokio::test]
+async fn the_example_serves_from_three_nodes_and_says_what_to_try() {
+    let cluster = support::cluster()
+        .nodes(3)
+        .flags(["-f", concat!(env!("CARGO_MANIFEST_DIR"), "/examples/hello.yaml")])
+        .start()
+        .await;
+    let output = until("suggestions", async || cluster.output(), |output| output.contains("Ctrl-C")).await;
+    assert!(output.contains("no isolation") && output.contains("scale rc web --replicas 5"), "{output}");
+    for pod in cluster.ready_pods("web", 3).await {
+        assert!(output.contains(&format!("pod/{} is Ready", name(&pod))), "{output}");
+        let fetch = async || {
+            let (mut socket, mut answer) =
+                (TcpStream::connect((pod["status"]["podIP"].as_str().unwrap(), 8080))?, String::new());
+            socket.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+            socket.read_to_string(&mut answer).map(|_| answer)
+        };
+        assert!(eventually("an answer", fetch).await.contains(name(&pod)));
+    }
+}
+
+#[tokio::test]
+async fn however_it_is_stopped_its_children_end_and_its_objects_stay() {
+    let mut cluster = support::cluster().nodes(1).start().await;
+    cluster.create("replicationcontrollers", &replication_controller("web", 2)).await;
+    let pods = cluster.ready_pods("web", 2).await;
+    for signal in [Signal::TERM, Signal::INT, Signal::KILL] {
+        let children = cluster.processes();
+        assert_eq!(cluster.stop(signal).success(), signal != Signal::KILL);
+        cluster.start().await;
+        assert_eq!(uids(&cluster.ready_pods("web", 2).await), uids(&pods));
+        until(
+            "no old child",
+            async || children.iter().filter(|child| is_alive(child.pid)).count(),
+            |alive| *alive == 0,
+        )
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_killed_service_comes_back_at_its_address() {
+    let cluster = support::cluster().simulated(1).start().await;
+    for old in cluster.processes() {
+        cluster.kill(&old.name).await;
+        assert_eq!(cluster.process(&old.name).grpc, old.grpc);
+    }
+    cluster.get("pods").await;
+    cluster.create("replicationcontrollers", &replication_controller("web", 2)).await;
+    cluster.ready_pods("web", 2).await;
+}
+
+#[tokio::test]
+async fn a_data_directory_in_use_gets_one_line() {
+    let cluster = support::cluster().start().await;
+    let said = refusal(cluster.dir(), &["--port=0"]);
+    assert!(said.contains(&format!("the data directory {} is in use by process", cluster.dir().display())), "{said}");
+    assert_eq!(cluster.items("/api/v1/namespaces").await.len(), 4);
+}
+
+#[test]
+fn a_taken_port_gets_one_line() {
+    let (dir, taken) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let address = taken.local_addr().unwrap();
+    let said = refusal(dir.path(), &["--port", &address.port().to_string()]);
+    assert!(said.contains(&format!("cannot listen on {address}: Address already in use")), "{said}");
+}
+
+#[test]
+fn an_unreachable_etcd_gets_one_line() {
+    // It accepts and never answers, and its port cannot go to another test meanwhile.
+    let (dir, silent) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let url = format!("http://{}", silent.local_addr().unwrap());
+    let said = refusal(dir.path(), &["--port=0", "--etcd", &url]);
+    assert!(said.contains(&format!("cannot reach etcd at {url}")), "{said}");
+    assert!(!dir.path().join("kubeconfig").exists());
+}
+
+#[test]
+fn a_damaged_data_file_gets_one_line() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::create_dir(dir.path().join("store")).unwrap();
+    fs::write(dir.path().join("store/muster.redb"), "not a database").unwrap();
+    let said = refusal(dir.path(), &["--port=0"]);
+    assert!(said.contains("cannot open the data file") && said.contains("muster.redb"), "{said}");
+}
+
+#[test]
+fn a_wrong_manifest_is_named_before_anything_starts() {
+    let dir = tempfile::tempdir().unwrap();
+    let (manifest, data) = (dir.path().join("web.yaml"), dir.path().join("data"));
+    fs::write(&manifest, include_str!("../examples/hello.yaml").replace("replicas: 3", "replicas: three")).unwrap();
+    let said = refusal(&data, &["--port=0", "-f", manifest.to_str().unwrap()]);
+    assert!(said.contains("web.yaml") && said.contains("spec.replicas") && !data.exists(), "{said}");
+}
