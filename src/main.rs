@@ -1,5 +1,6 @@
 //! The `muster` binary. Each service is a subcommand, run as a process of its own.
 
+mod bootstrap;
 mod up;
 
 use std::io::Write;
@@ -29,6 +30,8 @@ struct Cli {
 enum Command {
     /// Run a whole cluster on this machine, until Ctrl-C
     Up(up::Args),
+    /// Make the certificates and kubeconfig of a compose cluster
+    Bootstrap(bootstrap::Args),
     #[command(flatten)]
     Client(muster_client::Command),
     /// Service: keep the cluster's objects
@@ -45,6 +48,8 @@ enum Command {
     Scheduler(muster_scheduler::Args),
     /// Service: report this machine's facts and run its pods
     Kubelet(muster_kubelet::Args),
+    /// Service: program this machine's Service rules and pod routes, and answer its pods' DNS
+    Proxy(muster_proxy::Args),
     /// Service: play many nodes that run nothing, for scale tests
     SimulatedNodes(muster_kubelet::SimulatedArgs),
     #[command(flatten)]
@@ -78,6 +83,8 @@ fn run(cli: Cli) -> Result<()> {
         Command::Controllers(args) => serve(level, muster_controllers::run(args)),
         Command::Scheduler(args) => serve(level, muster_scheduler::run(args)),
         Command::Kubelet(args) => serve(level, muster_kubelet::run(args)),
+        Command::Proxy(args) => serve(level, muster_proxy::run(args)),
+        Command::Bootstrap(args) => block_on(bootstrap::run(args)),
         Command::SimulatedNodes(args) => serve(level, muster_kubelet::run_simulated(args)),
     }
 }

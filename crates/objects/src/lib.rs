@@ -3,6 +3,7 @@
 pub mod error;
 pub mod meta;
 pub mod names;
+pub mod network;
 pub mod pod;
 pub mod quantity;
 pub mod resources;

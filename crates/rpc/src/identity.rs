@@ -9,8 +9,10 @@ use tonic::metadata::{BinaryMetadataValue, MetadataMap};
 
 const ADMINISTRATORS: &str = "system:masters";
 const NODES: &str = "system:nodes";
+const PROXIES: &str = "system:node-proxiers";
 const SERVICES: &str = "system:muster-services";
 const NODE_PREFIX: &str = "system:node:";
+const PROXY_PREFIX: &str = "system:proxy:";
 const SERVICE_PREFIX: &str = "system:muster:";
 const ON_BEHALF_OF: &str = "muster-on-behalf-of-bin";
 
@@ -75,6 +77,11 @@ impl Identity {
         Self::new(&format!("{NODE_PREFIX}{name}"), &[NODES])
     }
 
+    /// That of a node's proxy. It reads the whole network, which the node's kubelet may not.
+    pub fn proxy(node: &str) -> Self {
+        Self::new(&format!("{PROXY_PREFIX}{node}"), &[PROXIES])
+    }
+
     /// Reads a certificate's subject. It verifies nothing: that is the TLS handshake's job.
     pub(crate) fn from_certificate(der: &[u8]) -> Option<Self> {
         let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
@@ -106,6 +113,11 @@ impl Identity {
         self.user().strip_prefix(NODE_PREFIX).filter(|_| self.is_in(NODES))
     }
 
+    /// The node's name, if this is a proxy.
+    pub fn proxy_node(&self) -> Option<&str> {
+        self.user().strip_prefix(PROXY_PREFIX).filter(|_| self.is_in(PROXIES))
+    }
+
     pub fn service(&self) -> Option<Service> {
         let name = self.user().strip_prefix(SERVICE_PREFIX).filter(|_| self.is_in(SERVICES))?;
         Service::ALL.iter().copied().find(|service| service.name() == name)
@@ -115,7 +127,8 @@ impl Identity {
     /// or node from posing as another. Users serve nothing and have none.
     pub fn server_name(&self) -> Option<String> {
         let service = self.service().map(|service| format!("{}.muster.internal", service.name()));
-        service.or_else(|| self.node_name().map(|node| format!("{node}.node.muster.internal")))
+        let kubelet = || self.node_name().map(|node| format!("{node}.node.muster.internal"));
+        service.or_else(kubelet).or_else(|| self.proxy_node().map(|node| format!("{node}.proxy.muster.internal")))
     }
 
     /// Marks an outgoing request as made for this user.

@@ -1,0 +1,8 @@
+//! `muster bootstrap`: the certificates and kubeconfig of a compose cluster.
+
+#[derive(Debug, clap::Args)]
+pub struct Args {}
+
+pub async fn run(_: Args) -> anyhow::Result<()> {
+    anyhow::bail!("not built yet")
+}
