@@ -167,7 +167,7 @@ impl Args {
                 ensure!(is_own, "--node-ip: {given} is not an address of this machine");
                 Ok(given)
             }
-            None if uses_cri => network::default_address(),
+            None if uses_cri => network::default_node_ip(),
             None => Ok(Ipv4Addr::LOCALHOST.into()),
         }
     }

@@ -80,7 +80,7 @@ pub fn addresses() -> Result<Vec<(String, IpAddr)>> {
 }
 
 /// The IPv4 address of the default route's interface. A machine with no such route has only loopback to offer.
-pub fn default_address() -> Result<IpAddr> {
+pub fn default_node_ip() -> Result<IpAddr> {
     let routes = fs::read_to_string("/proc/net/route").context("reading the routing table")?;
     let interface = default_interface(&routes);
     let found = addresses()?.into_iter().find(|(name, address)| Some(name.as_str()) == interface && address.is_ipv4());
