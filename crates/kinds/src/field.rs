@@ -121,6 +121,22 @@ impl Field<'_> {
         }
     }
 
+    pub fn spelled_unless_blank(&self, text: &Value, check: impl Fn(&str) -> Result<(), &'static str>) {
+        if let Some(text) = text.as_str().filter(|text| !text.is_empty()) {
+            self.spelled(text, check);
+        }
+    }
+
+    /// The list must be no longer than `limit`. Gives it back, or nothing if it is too long to look into.
+    pub fn at_most<'l>(&self, list: &'l [Value], limit: usize) -> &'l [Value] {
+        if list.len() <= limit {
+            return list;
+        }
+        let why = format_args!("Too many: {}: must have at most {limit} items", list.len());
+        self.report(|| Cause::new("FieldValueTooMany", self, why));
+        &[]
+    }
+
     /// The text must not be empty. Returns whether that holds.
     pub fn present(&self, text: &str) -> bool {
         if text.is_empty() {

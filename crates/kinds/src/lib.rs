@@ -2,6 +2,8 @@
 //!
 //! A kind is one module and one line in [`all`]. Routing, storage and watches are generic over the registry.
 
+mod endpoint_slice;
+mod endpoints;
 mod event;
 mod field;
 mod json;
@@ -12,16 +14,27 @@ mod node;
 mod pod;
 mod pod_spec;
 mod replication_controller;
+mod service;
 mod table;
 mod unheeded;
 
 pub use kind::{Kind, SelectableField};
+pub use service::{needs_health_check_port, needs_node_ports};
 pub use table::Column;
 pub use unheeded::{UnheededField, unheeded_fields};
 
 /// Every kind, in the order that discovery lists them.
 pub fn all() -> &'static [Kind] {
-    static KINDS: &[Kind] = &[event::KIND, namespace::KIND, node::KIND, pod::KIND, replication_controller::KIND];
+    static KINDS: &[Kind] = &[
+        endpoints::KIND,
+        event::KIND,
+        namespace::KIND,
+        node::KIND,
+        pod::KIND,
+        replication_controller::KIND,
+        service::KIND,
+        endpoint_slice::KIND,
+    ];
     KINDS
 }
 

@@ -1,9 +1,9 @@
 //! Nodes.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 
 use jiff::Timestamp;
+use muster_objects::network::Span;
 use muster_objects::{names, well_known};
 use serde_json::{Value, json};
 
@@ -144,18 +144,14 @@ fn check_taints(taints: &[Value], at: &Field) {
 fn check_pod_ranges(ranges: &[Value], at: &Field) {
     let mut families = BTreeSet::new();
     for (range, entry) in at.each(ranges) {
-        match range_start(range.text()) {
+        match Span::parse(range.text()) {
             None => entry.invalid(range, "must be an address range, such as 10.1.0.0/24"),
-            Some(start) if !families.insert(start.is_ipv4()) => at.invalid(ranges, "may hold one range of each family"),
+            Some(span) if !families.insert(span.first.is_ipv4()) => {
+                at.invalid(ranges, "may hold one range of each family")
+            }
             Some(_) => {}
         }
     }
-}
-
-fn range_start(range: &str) -> Option<IpAddr> {
-    let (address, prefix) = range.split_once('/')?;
-    let (address, prefix) = (address.parse::<IpAddr>().ok()?, prefix.parse::<u8>().ok()?);
-    (prefix <= if address.is_ipv4() { 32 } else { 128 }).then_some(address)
 }
 
 fn roles(labels: &Value) -> String {

@@ -49,6 +49,13 @@ pub fn text_or(text: &str, otherwise: &str) -> Value {
     if text.is_empty() { otherwise } else { text }.into()
 }
 
+/// The start of a list of `count` entries, such as `a,b,c + 2 more...`.
+pub fn first_few(entries: impl Iterator<Item = String>, count: usize) -> String {
+    const SHOWN: usize = 3;
+    let shown = Vec::from_iter(entries.take(SHOWN)).join(",");
+    if count > SHOWN { format!("{shown} + {} more...", count - SHOWN) } else { shown }
+}
+
 pub fn since(time: Option<Timestamp>, now: Timestamp) -> String {
     time.map_or_else(|| UNKNOWN.into(), |time| duration(now.duration_since(time).as_secs()))
 }

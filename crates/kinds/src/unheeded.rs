@@ -12,7 +12,7 @@ const MAX_WARNINGS: usize = 16;
 #[derive(Debug)]
 pub struct UnheededField {
     pub kind: &'static str,
-    /// Such as `spec.containers[*].livenessProbe`. `containers` stands for `initContainers` too.
+    /// Such as `spec.containers[*].lifecycle`. `containers` stands for `initContainers` too.
     pub path: &'static str,
     /// What happens instead.
     pub consequence: &'static str,
@@ -22,15 +22,19 @@ pub struct UnheededField {
 
 /// Every field that draws a warning. A pod's fields draw it in a template too.
 pub fn unheeded_fields() -> impl Iterator<Item = &'static UnheededField> {
-    POD.iter().chain(NODE)
+    POD.iter().chain(NODE).chain(SERVICE).chain(ENDPOINTS).chain(ENDPOINT_SLICE)
 }
 
 const fn pod(path: &'static str, consequence: &'static str) -> UnheededField {
     UnheededField { kind: "Pod", path, consequence, asks: |value| !value.is_blank() && *value != false }
 }
 
-const fn node(path: &'static str, consequence: &'static str) -> UnheededField {
-    UnheededField { kind: "Node", ..pod(path, consequence) }
+const fn of(kind: &'static str, path: &'static str, consequence: &'static str) -> UnheededField {
+    UnheededField { kind, ..pod(path, consequence) }
+}
+
+fn is_ipv6(address: &Value) -> bool {
+    address.text().contains(':')
 }
 
 impl UnheededField {
@@ -39,11 +43,14 @@ impl UnheededField {
     }
 }
 
-const NO_PROBES: &str = "probes are not run, so a running container counts as healthy and ready";
 const NO_PRIORITIES: &str = "pods are scheduled without priorities or preemption";
 const NO_ACCOUNTS: &str = "there are no service accounts, so the pod gets no token";
 const NO_MESSAGES: &str = "termination messages are not collected";
 const NO_CONFIG: &str = "there are no ConfigMaps or Secrets, so the pod will not start";
+const ANNOTATIONS: &str = "metadata.annotations";
+const NO_IPV6: &str = "the cluster's network has only IPv4";
+const NO_SCTP: &str = "only TCP and UDP are proxied";
+const NO_TOPOLOGY: &str = "traffic is spread over endpoints without regard to zones";
 const NO_SUBPATHS: &str = "parts of volumes cannot be mounted, so the pod will not start";
 
 pub(crate) const POD: &[UnheededField] = &[
@@ -66,9 +73,6 @@ pub(crate) const POD: &[UnheededField] = &[
         .when(|medium| medium != "Memory"),
     pod("spec.containers[*].volumeMounts[*].recursiveReadOnly", "Enabled is not supported, so the pod will not start")
         .when(|mode| mode == "Enabled"),
-    pod("spec.containers[*].livenessProbe", NO_PROBES),
-    pod("spec.containers[*].readinessProbe", NO_PROBES),
-    pod("spec.containers[*].startupProbe", NO_PROBES),
     pod("spec.containers[*].lifecycle", "hooks are not run"),
     pod("spec.containers[*].resizePolicy", "running containers are not resized"),
     pod("spec.containers[*].terminationMessagePath", NO_MESSAGES).when(|path| path != pod_spec::TERMINATION_LOG),
@@ -81,10 +85,6 @@ pub(crate) const POD: &[UnheededField] = &[
         .when(|toleration| !toleration["tolerationSeconds"].is_null() && !pod::is_default_toleration(toleration)),
     pod("spec.activeDeadlineSeconds", "the pod is not stopped at its deadline"),
     pod("spec.readinessGates", "readiness depends on the containers alone"),
-    pod("spec.hostAliases", "the pod's hosts file is not extended"),
-    pod("spec.dnsConfig", "the pod's resolver is not configured"),
-    pod("spec.subdomain", "pods have no DNS names"),
-    pod("spec.setHostnameAsFQDN", "pods have no DNS names"),
     pod("spec.imagePullSecrets", "images are pulled without credentials"),
     pod("spec.serviceAccountName", NO_ACCOUNTS),
     pod("spec.automountServiceAccountToken", NO_ACCOUNTS),
@@ -93,16 +93,46 @@ pub(crate) const POD: &[UnheededField] = &[
 ];
 
 pub(crate) const NODE: &[UnheededField] = &[
-    node("spec.taints[*]", "NoExecute keeps new pods away but evicts none")
+    of("Node", "spec.taints[*]", "NoExecute keeps new pods away but evicts none")
         .when(|taint| taint["effect"] == "NoExecute"),
-    node("spec.podCIDRs", "a kubelet takes its pods' addresses from its own configuration"),
-    node("spec.configSource", "a kubelet is configured by its flags alone"),
+    of("Node", "spec.podCIDRs[*]", NO_IPV6).when(is_ipv6),
+    of("Node", "spec.configSource", "a kubelet is configured by its flags alone"),
 ];
 
-/// The warnings for an object, or for the template at `prefix`. A write that leaves the spec alone draws none.
+pub(crate) const SERVICE: &[UnheededField] = &[
+    of("Service", "spec.ports[*].protocol", NO_SCTP).when(|protocol| protocol == "SCTP"),
+    of("Service", "spec.externalIPs[*]", NO_IPV6).when(is_ipv6),
+    of("Service", "spec.loadBalancerSourceRanges[*]", NO_IPV6).when(is_ipv6),
+    of("Service", "spec.loadBalancerIP", "a LoadBalancer is served on the nodes' addresses"),
+    of("Service", "spec.healthCheckNodePort", "the port is reserved, but nothing answers on it"),
+    of("Service", "spec.trafficDistribution", NO_TOPOLOGY),
+    of("Service", ANNOTATIONS, "topology-mode and topology-aware-hints set no hints").when(|annotations| {
+        let modes = ["service.kubernetes.io/topology-mode", "service.kubernetes.io/topology-aware-hints"];
+        modes.iter().any(|mode| annotations[mode].text().eq_ignore_ascii_case("auto"))
+    }),
+];
+
+pub(crate) const ENDPOINTS: &[UnheededField] = &[
+    of("Endpoints", "subsets[*].addresses[*].ip", NO_IPV6).when(is_ipv6),
+    of("Endpoints", "subsets[*].ports[*].protocol", NO_SCTP).when(|protocol| protocol == "SCTP"),
+];
+
+pub(crate) const ENDPOINT_SLICE: &[UnheededField] = &[
+    of("EndpointSlice", "addressType", "only IPv4 endpoints get traffic").when(|family| family != "IPv4"),
+    of("EndpointSlice", "ports[*].protocol", NO_SCTP).when(|protocol| protocol == "SCTP"),
+    of("EndpointSlice", "endpoints[*].hints", NO_TOPOLOGY),
+];
+
+/// The warnings for an object, or for the template at `prefix`. A write that asks for nothing new draws none.
 pub(crate) fn warnings(table: &[UnheededField], prefix: &str, object: &Value, old: Option<&Value>) -> Vec<String> {
     let mut warnings = Vec::new();
-    if old.is_some_and(|old| old["spec"] == object["spec"]) {
+    let asks_the_same = |old: &Value| {
+        let mut parts = object.entries().filter(|(name, _)| !["metadata", "status"].contains(&name.as_str()));
+        let reads_annotations = table.iter().any(|entry| entry.path == ANNOTATIONS);
+        parts.all(|(name, part)| old[name] == *part)
+            && (!reads_annotations || old["metadata"]["annotations"] == object["metadata"]["annotations"])
+    };
+    if old.is_some_and(asks_the_same) {
         return warnings;
     }
     field::at_root(prefix, |root| {

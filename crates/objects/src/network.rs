@@ -1,6 +1,8 @@
 //! The cluster's address ranges and names, on which the store, the controllers and the nodes must agree.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnet::IpNet;
 
 pub use ipnet::Ipv4Net;
 
@@ -17,6 +19,38 @@ pub fn first_address(range: Ipv4Net) -> Ipv4Addr {
 
 pub fn overlap(one: Ipv4Net, other: Ipv4Net) -> bool {
     one.contains(&other.network()) || other.contains(&one.network())
+}
+
+/// The two ends of a range of either family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Span {
+    pub first: IpAddr,
+    pub last: IpAddr,
+}
+
+impl Span {
+    /// Reads a range such as `10.1.0.0/24` or `fd00::/64`.
+    pub fn parse(text: &str) -> Option<Self> {
+        text.parse::<IpNet>().ok().map(Self::from)
+    }
+}
+
+impl<R: Into<IpNet>> From<R> for Span {
+    fn from(range: R) -> Self {
+        let range = range.into();
+        Self { first: range.network(), last: range.broadcast() }
+    }
+}
+
+/// Whether a Service may lead to this address. Link-local ones would open a node's surroundings, such as a cloud's
+/// metadata server, to whoever can reach the Service.
+pub fn check_endpoint_address(address: IpAddr) -> Result<(), &'static str> {
+    let is_link_local = match address.to_canonical() {
+        address if address.is_unspecified() => return Err("may not be the unspecified address"),
+        IpAddr::V4(address) => address.is_link_local() || matches!(address.octets(), [224, 0, 0, _]),
+        IpAddr::V6(address) => address.is_unicast_link_local() || address.segments()[0] & 0xff0f == 0xff02,
+    };
+    if is_link_local { Err("may not be a link-local address") } else { Ok(()) }
 }
 
 /// Reads a flag such as `10.96.0.0/16`.

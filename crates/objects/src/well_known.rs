@@ -10,6 +10,9 @@ pub const REPLICATION_CONTROLLERS: &str = "replicationcontrollers";
 pub const SERVICES: &str = "services";
 
 pub const DEFAULT_NAMESPACE: &str = "default";
+/// The Service in the default namespace that leads to the API, and the name of its one port.
+pub const API_SERVICE: &str = "kubernetes";
+pub const API_PORT_NAME: &str = "https";
 
 /// The Kubernetes release whose API Muster speaks, with Muster's own version as build metadata.
 pub const KUBERNETES_VERSION: &str = concat!("v1.34.0+muster-", env!("CARGO_PKG_VERSION"));

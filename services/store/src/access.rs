@@ -1,8 +1,8 @@
-//! Who may do what. Administrators may do anything, each service and kubelet just what its job needs, and anyone else
-//! nothing.
+//! Who may do what. Administrators may do anything, each service, kubelet and proxy just what its job needs, and anyone else
+//! nothing. What they may put in an object is limited further by `write::restrict`.
 
 use muster_objects::ApiError;
-use muster_objects::well_known::{EVENTS, NODES, PODS, REPLICATION_CONTROLLERS};
+use muster_objects::well_known::{ENDPOINT_SLICES, ENDPOINTS, EVENTS, NODES, PODS, REPLICATION_CONTROLLERS, SERVICES};
 use muster_rpc::{Identity, Service};
 
 /// Something that a caller wants to do. Parts that do not apply are empty.
@@ -34,7 +34,8 @@ fn rules_of(service: Service) -> &'static [Rule] {
         // To find the kubelet that has a pod's logs. All else it does as its caller.
         Service::Gateway => &[(&["get"], PODS, ""), (&["get"], NODES, "")],
         Service::NodeController => &[
-            (&["get", "list", "watch", "patch"], NODES, ""),
+            // It reserves a joining machine's name by creating its Node, and gives it back if the join fails.
+            (&["get", "list", "watch", "create", "patch", "delete"], NODES, ""),
             (PATCH, NODES, "status"),
             (&["get", "list", "watch", "delete"], PODS, ""),
             (PATCH, PODS, "status"),
@@ -47,9 +48,14 @@ fn rules_of(service: Service) -> &'static [Rule] {
             (PATCH, PODS, OWNERS),
             RECORD_EVENTS,
         ],
-        Service::Controllers => {
-            &[(&["get", "list", "watch", "patch", "delete"], ANY, ""), (PATCH, ANY, OWNERS), RECORD_EVENTS]
-        }
+        Service::Controllers => &[
+            (&["get", "list", "watch", "patch", "delete"], ANY, ""),
+            (PATCH, ANY, OWNERS),
+            (&["create", "update"], ENDPOINTS, ""),
+            (&["create", "update"], ENDPOINT_SLICES, ""),
+            (PATCH, SERVICES, "status"),
+            RECORD_EVENTS,
+        ],
         Service::Scheduler => &[
             (READ, NODES, ""),
             (READ, PODS, ""),
@@ -60,6 +66,7 @@ fn rules_of(service: Service) -> &'static [Rule] {
     }
 }
 
+const PROXY: &[Rule] = &[(READ, NODES, ""), (READ, SERVICES, ""), (READ, ENDPOINT_SLICES, ""), RECORD_EVENTS];
 const OWN_NODE: &[Rule] = &[(&["get", "list", "watch", "create", "patch"], NODES, "")];
 const OWN_PODS: &[Rule] = &[(&["get", "list", "watch", "delete"], PODS, ""), (PATCH, PODS, "status")];
 
@@ -67,7 +74,8 @@ impl Access<'_> {
     pub fn check(&self, caller: &Identity) -> Result<(), ApiError> {
         let allowed = caller.is_administrator()
             || caller.service().is_some_and(|service| self.is_among(rules_of(service)))
-            || caller.node_name().is_some_and(|node| self.is_for_node(node));
+            || caller.node_name().is_some_and(|node| self.is_for_node(node))
+            || (caller.proxy_node().is_some() && self.is_among(PROXY));
         if allowed { Ok(()) } else { Err(self.refusal(caller)) }
     }
 
@@ -132,6 +140,16 @@ mod tests {
                 && !may(&scheduler, "get", REPLICATION_CONTROLLERS, "", "web", "")
         );
         assert!(!may(&Service::Gateway.identity(), "list", PODS, "", "", ""));
+    }
+
+    #[test]
+    fn a_proxy_reads_the_network_and_a_kubelet_does_not() {
+        let (proxy, kubelet) = (Identity::proxy("a"), Identity::node("a"));
+        for resource in [NODES, SERVICES, ENDPOINT_SLICES] {
+            assert!(may(&proxy, "watch", resource, "", "", "") && !may(&kubelet, "watch", resource, "", "", ""));
+            assert!(!may(&proxy, "patch", resource, "", "a", ""));
+        }
+        assert!(!may(&proxy, "get", PODS, "", "web", "a"));
     }
 
     #[test]

@@ -8,6 +8,7 @@
 
 mod access;
 mod backend;
+mod claims;
 mod journal;
 mod leaders;
 mod record;
@@ -21,7 +22,7 @@ mod writer;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use muster_proto::v1::store_service_server::StoreServiceServer;
 use muster_rpc::ServiceFlags;
 use muster_rpc::files::DirectoryLock;
@@ -30,6 +31,7 @@ use crate::backend::Backend;
 use crate::backend::etcd::Etcd;
 pub use crate::backend::etcd::EtcdFlags;
 use crate::backend::file::DataFile;
+use crate::claims::Ranges;
 use crate::journal::Journal;
 use crate::service::StoreApi;
 use crate::writer::Writer;
@@ -43,6 +45,8 @@ pub struct Args {
     data_dir: Option<PathBuf>,
     #[command(flatten)]
     etcd: EtcdFlags,
+    #[command(flatten)]
+    ranges: Ranges,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -50,15 +54,15 @@ pub async fn run(args: Args) -> Result<()> {
     match &args.data_dir {
         Some(folder) => {
             let _lock = DirectoryLock::take(folder)?;
-            serve(server, DataFile::new(folder)).await
+            serve(server, DataFile::new(folder), args.ranges).await
         }
-        None => serve(server, Etcd::connect(&args.etcd).await?).await,
+        None => serve(server, Etcd::connect(&args.etcd).await?, args.ranges).await,
     }
 }
 
-async fn serve(server: muster_rpc::Server, backend: impl Backend) -> Result<()> {
-    let (mut writer, writes) = Writer::new(Journal::open(backend).await?);
-    writer.create_system_namespaces().await.context("cannot create the system namespaces")?;
+async fn serve(server: muster_rpc::Server, backend: impl Backend, ranges: Ranges) -> Result<()> {
+    let (mut writer, writes) = Writer::new(Journal::open(backend).await?, ranges);
+    writer.create_system_objects().await?;
     let api = StoreApi::new(writer.state().clone(), writes, writer.leaders().clone());
     server.with(StoreServiceServer::new(api)).run_with(writer.run()).await
 }

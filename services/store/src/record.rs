@@ -8,6 +8,8 @@ use muster_objects::{ApiError, Key, Labels};
 use muster_proto::v1::Object;
 use serde_json::Value;
 
+use crate::claims::{Claim, claims_of};
+
 /// The field by which kubelets select their pods, and which the store therefore indexes.
 pub const NODE_FIELD: &str = "spec.nodeName";
 pub const NAME_FIELD: &str = "metadata.name";
@@ -21,6 +23,7 @@ pub struct Record {
     pub uid: Box<str>,
     pub is_deleting: bool,
     pub labels: Labels,
+    pub claims: Box<[Claim]>,
     /// In the order of the kind's selectable fields.
     fields: Box<[Box<str>]>,
 }
@@ -59,6 +62,7 @@ impl Record {
             uid: text(&metadata["uid"]).into(),
             is_deleting: !metadata["deletionTimestamp"].is_null(),
             labels: labels.map(|(key, value)| (key.as_str(), text(value))).collect(),
+            claims: claims_of(kind, object),
             fields: fields.collect(),
         }
     }
@@ -120,6 +124,11 @@ pub fn to_json(object: &Value) -> Vec<u8> {
     // Neither a `Value` nor a `Vec` can make this fail.
     let _ = serde_json::to_writer(&mut json, object);
     json
+}
+
+/// A list's entries, and none for any other value.
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// A string's content, and nothing for any other value.

@@ -7,11 +7,13 @@ use muster_proto::v1::{Collection, CreateRequest, DeleteRequest, PatchRequest, P
 use muster_rpc::Identity;
 use serde_json::{Value, json};
 
+use crate::claims::Ranges;
 use crate::state::{Filter, State};
 use crate::write::{Context, Staged, kind_of};
 
 pub struct Bench {
     pub state: State,
+    pub ranges: Ranges,
     pub now: Timestamp,
     pub caller: Identity,
 }
@@ -20,7 +22,8 @@ impl Bench {
     /// With the namespaces `default` and `other`.
     pub fn new() -> Self {
         let now = "2026-01-01T00:00:00Z".parse().unwrap();
-        let mut bench = Self { state: State::new(0), now, caller: Identity::administrator() };
+        let mut bench =
+            Self { state: State::new(0), ranges: ranges("10.96.0.0/16"), now, caller: Identity::administrator() };
         for name in ["default", "other"] {
             bench.write(create("namespaces", &json!({"metadata": {"name": name}}))).unwrap();
         }
@@ -31,7 +34,8 @@ impl Bench {
     pub fn write(&mut self, write: Write) -> Result<Value, ApiError> {
         let (staged, random) = (&Staged::default(), &mut fastrand::Rng::with_seed(1));
         let decision =
-            Context { state: &self.state, staged, caller: &self.caller, now: self.now, random }.decide(write)?;
+            Context { state: &self.state, staged, ranges: &self.ranges, caller: &self.caller, now: self.now, random }
+                .decide(write)?;
         decision.change.into_iter().for_each(|change| self.state.apply(change));
         Ok(serde_json::from_slice(&decision.result.object.unwrap().json).unwrap())
     }
@@ -40,6 +44,11 @@ impl Bench {
         let found = self.state.get(kind_of(&target.resource).unwrap(), &Key::new(&target.namespace, &target.name));
         found.map(|record| record.parse().unwrap())
     }
+}
+
+/// With four node ports.
+pub fn ranges(cluster_ips: &str) -> Ranges {
+    Ranges { cluster_ips: cluster_ips.parse().unwrap(), node_ports: 30000..=30003 }
 }
 
 pub fn pod_target(name: &str) -> Target {

@@ -16,7 +16,7 @@ use muster_objects::names;
 use serde_json::Value;
 
 pub use self::defaults::{TERMINATION_LOG, fill_defaults};
-pub use self::network::check_ip;
+pub use self::network::{PORTS, check_ip, check_port_name};
 pub use self::placement::TAINT_EFFECTS;
 pub use self::resources::check_amount;
 use crate::field::{Field, list_of};

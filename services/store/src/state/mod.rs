@@ -21,6 +21,7 @@ use self::history::History;
 use self::table::Table;
 use self::watchers::{Event, Watchers};
 pub use self::watchers::{Start, WatchId};
+use crate::claims::Ledger;
 use crate::record::{Change, Record};
 
 #[derive(Clone)]
@@ -39,6 +40,7 @@ impl SharedState {
 pub struct State {
     version: u64,
     tables: HashMap<&'static str, Table>,
+    ledger: Ledger,
     history: History,
     watchers: Watchers,
 }
@@ -46,15 +48,23 @@ pub struct State {
 impl State {
     /// No objects yet, and no history before `version`.
     pub fn new(version: u64) -> Self {
-        Self { version, tables: HashMap::new(), history: History::new(version), watchers: Watchers::default() }
+        Self {
+            version,
+            tables: HashMap::new(),
+            ledger: Ledger::default(),
+            history: History::new(version),
+            watchers: Watchers::default(),
+        }
     }
 
     pub fn restore(&mut self, record: Arc<Record>) {
+        self.ledger.replace(None, Some(&record));
         self.tables.entry(record.kind.resource).or_default().put(record);
     }
 
     pub fn apply(&mut self, change: Change) {
         let table = self.tables.entry(change.after.kind.resource).or_default();
+        self.ledger.replace(table.get(&change.after.key).map(Arc::as_ref), change.live().map(Arc::as_ref));
         match change.live() {
             Some(record) => table.put(record.clone()),
             None => table.remove(&change.after.key),
@@ -62,6 +72,10 @@ impl State {
         self.version = change.after.version;
         self.watchers.dispatch(&change);
         self.history.push(change);
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
     }
 
     pub fn version(&self) -> u64 {

@@ -1,12 +1,16 @@
 //! Decides one write: a synchronous function from the objects, the caller and the time to a change or a refusal.
 
 mod address;
+mod allocate;
 mod create;
 mod decode;
 mod delete;
 mod narrow;
+#[cfg(test)]
+mod network_tests;
 mod part;
 mod patch;
+mod restrict;
 mod staged;
 #[cfg(test)]
 mod tests;
@@ -23,9 +27,11 @@ use muster_rpc::Identity;
 use serde_json::{Map, Value};
 
 pub use self::address::{Address, kind_of};
+pub use self::allocate::api_service;
 pub use self::delete::SYSTEM_NAMESPACES;
 pub use self::part::Part;
 pub use self::staged::Staged;
+use crate::claims::Ranges;
 use crate::record::{Change, Record, to_json};
 use crate::state::State;
 
@@ -37,6 +43,7 @@ const DELETION_MARK_BYTES: usize = 1024;
 pub struct Context<'a> {
     pub state: &'a State,
     pub staged: &'a Staged,
+    pub ranges: &'a Ranges,
     pub caller: &'a Identity,
     pub now: Timestamp,
     pub random: &'a mut fastrand::Rng,
@@ -78,7 +85,7 @@ impl Draft {
 
 impl Context<'_> {
     pub fn decide(&mut self, write: Write) -> Result<Decision, ApiError> {
-        let draft = match write.operation.ok_or_else(|| ApiError::bad_request("the write has no operation"))? {
+        let mut draft = match write.operation.ok_or_else(|| ApiError::bad_request("the write has no operation"))? {
             Operation::Create(request) => self.create(request),
             Operation::Update(request) => self.update(request),
             Operation::Patch(request) => self.patch(request),
@@ -87,6 +94,8 @@ impl Context<'_> {
             Operation::SetStatus(request) => self.set_status(request),
             Operation::SetOwner(request) => self.set_owner(request),
         }?;
+        restrict::check(self.caller, &draft)?;
+        self.allocate(&mut draft)?;
         self.conclude(draft)
     }
 

@@ -6,6 +6,7 @@ use muster_kinds::Kind;
 use muster_objects::Key;
 
 use crate::backend::{MAX_COMMIT_BYTES, MAX_COMMIT_ENTRIES};
+use crate::claims::Ledger;
 use crate::record::Change;
 
 /// More than the longest resource, namespace and name together, with their framing.
@@ -15,6 +16,7 @@ const KEY_BYTES: usize = 768;
 pub struct Staged {
     changes: Vec<Change>,
     positions: HashMap<(&'static str, Key), usize>,
+    ledger: Ledger,
     bytes: usize,
 }
 
@@ -25,6 +27,11 @@ impl Staged {
 
     pub fn changes(&self) -> &[Change] {
         &self.changes
+    }
+
+    /// What the changed objects hold afterwards. It overrides what the stored ledger says of them.
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
     }
 
     pub fn get(&self, kind: &Kind, key: &Key) -> Option<&Change> {
@@ -47,6 +54,7 @@ impl Staged {
 
     pub fn push(&mut self, change: Change) {
         self.bytes += size(&change);
+        self.ledger.replace(None, change.live().map(|record| &**record));
         self.positions.insert((change.after.kind.resource, change.after.key.clone()), self.len());
         self.changes.push(change);
     }

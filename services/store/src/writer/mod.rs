@@ -1,20 +1,20 @@
 //! The one task that writes. It decides requests in order, and those that arrive during a commit share the next one.
 
+mod system;
+
 use anyhow::Result;
 use jiff::Timestamp;
-use muster_objects::well_known::NAMESPACES;
-use muster_objects::{ApiError, Reason};
-use muster_proto::v1::write::Operation;
-use muster_proto::v1::{CreateRequest, Fence, Write, WriteResult};
+use muster_objects::ApiError;
+use muster_proto::v1::{Fence, Write, WriteResult};
 use muster_rpc::Identity;
-use serde_json::json;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::backend::Backend;
+use crate::claims::Ranges;
 use crate::journal::{Failure, Journal, RETRY};
 use crate::leaders::Leaders;
 use crate::state::SharedState;
-use crate::write::{Context, SYSTEM_NAMESPACES, Staged};
+use crate::write::{Context, Staged};
 
 /// Calls waiting in each lane. One more waits for a place, under its deadline and its user's limit.
 const LANE_CALLS: usize = 1024;
@@ -38,7 +38,7 @@ pub struct Answer {
 
 type Reply = oneshot::Sender<Result<Vec<Answer>, ApiError>>;
 
-/// The way to the writer. Services and kubelets have a lane of their own, so no flood from users can starve them.
+/// The way to the writer. Services, kubelets and proxies have a lane of their own, so no flood from users can starve them.
 #[derive(Clone)]
 pub struct Writes {
     system: mpsc::Sender<(Call, Reply)>,
@@ -48,7 +48,8 @@ pub struct Writes {
 impl Writes {
     /// One answer for each write. After an error, any of them may or may not have happened.
     pub async fn submit(&self, call: Call) -> Result<Vec<Answer>, ApiError> {
-        let is_system = call.caller.service().is_some() || call.caller.node_name().is_some();
+        let is_system =
+            call.caller.service().is_some() || call.caller.node_name().or(call.caller.proxy_node()).is_some();
         let (reply, answers) = oneshot::channel();
         // If the writer is gone, so is `reply`.
         let _ = if is_system { &self.system } else { &self.users }.send((call, reply)).await;
@@ -59,6 +60,7 @@ impl Writes {
 pub struct Writer<B> {
     journal: Journal<B>,
     leaders: Leaders,
+    ranges: Ranges,
     /// The lane whose turn is next comes first.
     lanes: [mpsc::Receiver<(Call, Reply)>; 2],
     staged: Staged,
@@ -68,12 +70,13 @@ pub struct Writer<B> {
 }
 
 impl<B: Backend> Writer<B> {
-    pub fn new(journal: Journal<B>) -> (Self, Writes) {
+    pub fn new(journal: Journal<B>, ranges: Ranges) -> (Self, Writes) {
         let ((system, system_lane), (users, user_lane)) = (mpsc::channel(LANE_CALLS), mpsc::channel(LANE_CALLS));
         let (leaders, lanes) = (Leaders::new(journal.epoch()), [system_lane, user_lane]);
         let writer = Self {
             journal,
             leaders,
+            ranges,
             lanes,
             staged: Staged::default(),
             decided: Vec::new(),
@@ -90,24 +93,15 @@ impl<B: Backend> Writer<B> {
         &self.leaders
     }
 
-    pub async fn create_system_namespaces(&mut self) -> Result<()> {
-        let create = |name: &&str| {
-            let json = json!({"metadata": {"name": name}}).to_string().into();
-            Operation::Create(CreateRequest { resource: NAMESPACES.into(), json, ..CreateRequest::default() }).into()
-        };
-        let writes = SYSTEM_NAMESPACES.iter().map(create).collect();
-        let (reply, answers) = oneshot::channel();
-        self.round((Call { caller: Identity::administrator(), writes, fence: None, wants_objects: false }, reply))
-            .await?;
-        let mut refusals = answers.await??.into_iter().filter_map(|answer| answer.result.err());
-        refusals.find(|refusal| refusal.reason != Reason::AlreadyExists).map_or(Ok(()), |refusal| Err(refusal.into()))
-    }
-
     /// Ends with an error if another store takes over.
     pub async fn run(mut self) -> Result<()> {
         loop {
             while self.journal.is_in_doubt() {
                 self.settle().await?;
+            }
+            self.restore_api_service().await?;
+            if self.journal.is_in_doubt() {
+                continue;
             }
             let [one, other] = &mut self.lanes;
             let first = tokio::select! {
@@ -168,8 +162,14 @@ impl<B: Backend> Writer<B> {
             let (decision, catch_up_version) = {
                 let state = self.journal.state().lock();
                 let (staged, random) = (&self.staged, &mut self.random);
-                let mut context =
-                    Context { state: &state, staged, caller: &call.caller, now: Timestamp::now(), random };
+                let mut context = Context {
+                    state: &state,
+                    staged,
+                    ranges: &self.ranges,
+                    caller: &call.caller,
+                    now: Timestamp::now(),
+                    random,
+                };
                 let catch_up_version = context.latest_version_for(&write);
                 (fenced.clone().and_then(|()| context.decide(write)), catch_up_version)
             };

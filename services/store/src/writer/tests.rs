@@ -1,11 +1,13 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
-use muster_proto::v1::Preconditions;
+use muster_objects::Reason;
+use muster_proto::v1::{Preconditions, Target};
 use muster_rpc::Service;
 use muster_testkit::objects::pod;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use serde_json::json;
 
 use super::*;
 use crate::backend::memory::{Fault, Memory};
@@ -13,8 +15,8 @@ use crate::backend::{Head, MAX_COMMIT_ENTRIES};
 use crate::testing::*;
 
 async fn start(memory: &Memory) -> (Writer<Memory>, Writes) {
-    let (mut writer, writes) = Writer::new(Journal::open(memory.clone()).await.unwrap());
-    writer.create_system_namespaces().await.unwrap();
+    let (mut writer, writes) = Writer::new(Journal::open(memory.clone()).await.unwrap(), ranges("10.96.0.0/16"));
+    writer.create_system_objects().await.unwrap();
     (writer, writes)
 }
 
@@ -131,6 +133,47 @@ async fn data_of_another_format_is_refused_and_left_alone() {
     let refusal = Journal::open(memory.clone()).await.err().unwrap();
     assert_eq!(format!("{refusal:#}"), "cannot open memory: its data has format 2, and this release reads format 1");
     assert_eq!(memory.0.lock().unwrap().head, head);
+}
+
+fn cluster_ip(state: &SharedState, name: &str) -> Option<String> {
+    let (kind, key) = (crate::write::kind_of("services").unwrap(), muster_objects::Key::new("default", name));
+    state.lock().get(kind, &key).map(|record| record.field("spec.clusterIP").unwrap().into())
+}
+
+fn create_service(name: &str, address: &str) -> Call {
+    let spec = json!({"clusterIP": address, "ports": [{"port": 80}]});
+    call(vec![create("services", &json!({"metadata": {"name": name}, "spec": spec}))])
+}
+
+#[tokio::test]
+async fn the_service_kubernetes_comes_back_and_keeps_its_ports() {
+    with_writer(&Memory::default(), async |writes, state| {
+        let api = Target::new("services", "default", "kubernetes");
+        let refusal = async |write| writes.submit(call(vec![write])).await.unwrap().remove(0).result.err();
+        assert_eq!(refusal(delete(&api, None)).await, None);
+        let moved = refusal(patch(&api, &json!({"spec": {"ports": [{"port": 80}]}}))).await;
+        assert_eq!(moved.unwrap().causes[0].field, "spec.ports");
+        assert_eq!(cluster_ip(&state, "kubernetes").unwrap(), "10.96.0.1");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_restart_finds_what_is_allocated_and_a_new_range_moves_only_the_api() {
+    let memory = Memory::default();
+    with_writer(&memory, async |writes, _| writes.submit(create_service("a", "10.96.7.1")).await.unwrap()).await;
+    let clash = with_writer(&memory, async |writes, _| writes.submit(create_service("b", "10.96.7.1")).await.unwrap());
+    assert!(clash.await[0].result.as_ref().unwrap_err().message.contains("allocated to the Service default/a"));
+
+    let restart = async |range| {
+        let (mut writer, _) = Writer::new(Journal::open(memory.clone()).await.unwrap(), ranges(range));
+        writer
+            .create_system_objects()
+            .await
+            .map(|()| ["kubernetes", "a"].map(|it| cluster_ip(writer.state(), it).unwrap()))
+    };
+    assert!(restart("10.96.7.0/24").await.unwrap_err().to_string().starts_with("the Service default/a has 10.96.7.1"));
+    assert_eq!(restart("10.0.0.0/24").await.unwrap(), ["10.0.0.1", "10.96.7.1"]);
 }
 
 fn faults() -> impl Strategy<Value = Vec<Option<Fault>>> {

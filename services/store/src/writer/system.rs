@@ -1,0 +1,93 @@
+//! The objects that always exist: the system namespaces, and the Service `kubernetes`.
+
+use anyhow::{Context, Result, bail};
+use muster_objects::network::first_address;
+use muster_objects::well_known::{API_PORT_NAME, API_SERVICE, DEFAULT_NAMESPACE, NAMESPACES, SERVICES};
+use muster_objects::{ApiError, Reason};
+use muster_proto::v1::write::Operation;
+use muster_proto::v1::{CreateRequest, DeleteRequest, PatchRequest, PatchType, Target, Write};
+use muster_rpc::Identity;
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+
+use super::{Call, Writer};
+use crate::backend::Backend;
+use crate::claims::Pool;
+use crate::write::{SYSTEM_NAMESPACES, api_service, kind_of};
+
+impl<B: Backend> Writer<B> {
+    pub async fn create_system_objects(&mut self) -> Result<()> {
+        let namespace = |name| create(NAMESPACES, &json!({"metadata": {"name": name}}));
+        let mut writes: Vec<_> = SYSTEM_NAMESPACES.iter().map(namespace).collect();
+        let address = first_address(self.ranges.cluster_ips);
+        let holder = self.state().lock().ledger().holder(Pool::ClusterIps, address.to_bits()).cloned();
+        match holder {
+            Some(holder) if holder == api_service() => {}
+            Some(holder) => bail!(
+                "the Service {holder} has {address}, the first address of --service-cluster-ip-range, which is for the \
+                 API: choose another range, or start with the former one and delete that Service"
+            ),
+            None => {
+                // The range has changed, and the gateway's certificate names the new address.
+                if self.has_api_service() {
+                    writes.extend(removal_of_api_service());
+                }
+                writes.push(self.creation_of_api_service());
+            }
+        }
+        self.write_own(writes).await?.context("cannot create the system namespaces and the Service kubernetes")
+    }
+
+    /// As in Kubernetes it can be deleted, so that `kubectl delete services --all` succeeds, and comes straight back.
+    pub(super) async fn restore_api_service(&mut self) -> Result<()> {
+        if !self.has_api_service()
+            && let Err(error) = self.write_own(vec![self.creation_of_api_service()]).await?
+        {
+            tracing::warn!(%error, "cannot restore the Service kubernetes");
+        }
+        Ok(())
+    }
+
+    fn has_api_service(&self) -> bool {
+        kind_of(SERVICES).is_ok_and(|kind| self.state().lock().get(kind, &api_service()).is_some())
+    }
+
+    fn creation_of_api_service(&self) -> Write {
+        let service = json!({
+            "metadata": {
+                "namespace": DEFAULT_NAMESPACE, "name": API_SERVICE,
+                "labels": {"component": "apiserver", "provider": "kubernetes"},
+            },
+            "spec": {
+                "clusterIP": first_address(self.ranges.cluster_ips),
+                "ports": [{"name": API_PORT_NAME, "port": 443}],
+            },
+        });
+        create(SERVICES, &service)
+    }
+
+    /// The inner error is a failed commit or a refusal. To find an object there already is neither.
+    async fn write_own(&mut self, writes: Vec<Write>) -> Result<Result<(), ApiError>> {
+        let (reply, answers) = oneshot::channel();
+        let call = Call { caller: Identity::administrator(), writes, fence: None, wants_objects: false };
+        self.round((call, reply)).await?;
+        Ok(answers.await?.and_then(|answers| {
+            let mut refusals = answers.into_iter().filter_map(|answer| answer.result.err());
+            refusals.find(|it| ![Reason::AlreadyExists, Reason::NotFound].contains(&it.reason)).map_or(Ok(()), Err)
+        }))
+    }
+}
+
+fn create(resource: &str, object: &Value) -> Write {
+    let json = object.to_string().into();
+    Operation::Create(CreateRequest { resource: resource.into(), json, ..CreateRequest::default() }).into()
+}
+
+fn removal_of_api_service() -> [Write; 2] {
+    let target = Some(Target::new(SERVICES, DEFAULT_NAMESPACE, API_SERVICE));
+    let (patch_type, json) = (PatchType::Merge.into(), r#"{"metadata": {"finalizers": null}}"#.into());
+    [
+        Operation::Patch(PatchRequest { target: target.clone(), patch_type, json, ..PatchRequest::default() }).into(),
+        Operation::Delete(DeleteRequest { target, ..DeleteRequest::default() }).into(),
+    ]
+}
