@@ -12,8 +12,11 @@ use jiff::Timestamp;
 use muster_objects::Reason;
 use muster_proto::MAX_BATCH_WRITES;
 use muster_proto::v1::Write;
+use muster_telemetry::{metrics, trace};
 use tokio::time::Instant;
+use tracing::Span;
 
+use crate::causes::{self, Causes};
 use crate::{Backoff, Outcome, Store, WorkQueue};
 
 /// Enough to keep the store's next commit full while one is on its way to disk.
@@ -43,6 +46,7 @@ pub trait Controller {
     fn observe(&mut self) -> impl Future<Output = Vec<Self::Key>>;
 
     /// Each mirror's resource and [`crate::Cache::version`]. Such a mirror must select the whole resource.
+    /// The resource that the controller is about comes first.
     fn versions(&self) -> impl Iterator<Item = (&str, Option<u64>)>;
 
     fn plan(&mut self, key: &Self::Key, now: Timestamp) -> Plan;
@@ -60,7 +64,10 @@ pub async fn run<C: Controller>(controller: C, store: &Store) -> Infallible {
         let now = Instant::now();
         let due = executor.queue.next_due(now).filter(|_| may_plan);
         tokio::select! {
-            keys = executor.controller.observe() => executor.observed(keys),
+            (keys, causes) = causes::collect(executor.controller.observe()) => {
+                executor.causes.note(&keys, &causes);
+                executor.observed(keys);
+            }
             Some((batch, outcomes)) = in_flight.next() => executor.finish(batch, outcomes, Instant::now()),
             () = wait_until(due, now) => {
                 let batch = executor.plan(Instant::now(), Timestamp::now());
@@ -89,6 +96,7 @@ struct Batch<K> {
     /// Each key, with the number of its writes.
     plans: Vec<(K, usize)>,
     writes: Vec<Write>,
+    spans: Vec<Span>,
 }
 
 /// The bookkeeping of [`run`], without its I/O.
@@ -96,13 +104,20 @@ struct Executor<C: Controller> {
     controller: C,
     queue: WorkQueue<C::Key>,
     failures: HashMap<C::Key, u32>,
+    causes: Causes<C::Key>,
     /// Keys that stay busy until each named resource's mirror reaches a version.
     catching_up: Vec<(C::Key, HashMap<String, u64>)>,
 }
 
 impl<C: Controller> Executor<C> {
     fn new(controller: C) -> Self {
-        Self { controller, queue: WorkQueue::default(), failures: HashMap::new(), catching_up: Vec::new() }
+        Self {
+            controller,
+            queue: WorkQueue::default(),
+            failures: HashMap::new(),
+            causes: Causes::new(),
+            catching_up: Vec::new(),
+        }
     }
 
     fn is_listed(&self) -> bool {
@@ -115,10 +130,10 @@ impl<C: Controller> Executor<C> {
     }
 
     fn plan(&mut self, now: Instant, wall_clock: Timestamp) -> Batch<C::Key> {
-        let mut batch = Batch { plans: Vec::new(), writes: Vec::new() };
+        let mut batch = Batch { plans: Vec::new(), writes: Vec::new(), spans: Vec::new() };
         for _ in 0..MAX_PLANS_A_TURN {
             let Some(key) = self.queue.take(now) else { break };
-            let plan = self.controller.plan(&key, wall_clock);
+            let (mut plan, causes) = (self.controller.plan(&key, wall_clock), self.causes.take(&key));
             if let Some(wait) = plan.again_after {
                 self.queue.add_at(key.clone(), now + wait.min(LONGEST_WAIT));
             }
@@ -126,6 +141,10 @@ impl<C: Controller> Executor<C> {
                 self.failures.remove(&key);
                 self.queue.done(&key);
                 continue;
+            }
+            if trace::is_enabled() {
+                let main_resource = self.controller.versions().next().map_or("", |(resource, _)| resource);
+                batch.spans.extend(causes::trace(&mut plan.writes, &causes, main_resource));
             }
             batch.plans.push((key, plan.writes.len()));
             batch.writes.extend(plan.writes);
@@ -137,6 +156,8 @@ impl<C: Controller> Executor<C> {
     }
 
     fn finish(&mut self, batch: Batch<C::Key>, outcomes: Vec<Outcome>, now: Instant) {
+        let refused = outcomes.iter().filter(|outcome| outcome.result.is_err()).count();
+        metrics::controller_writes(outcomes.len() - refused, refused);
         let mut start = 0;
         for (key, count) in batch.plans {
             let (writes, outcomes) = (&batch.writes[start..start + count], &outcomes[start..start + count]);

@@ -6,7 +6,9 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use muster_objects::{ApiError, Key, Reason};
 use muster_proto::v1::{Collection, Object, WatchEventType, WatchRequest, WatchResponse};
+use muster_telemetry::trace;
 
+use crate::causes::{self, Cause};
 use crate::{Backoff, Store, Watch};
 
 /// What a [`Feed`] learnt.
@@ -24,20 +26,49 @@ pub enum Update<V> {
 type Parse<V> = fn(&Object) -> serde_json::Result<V>;
 
 /// An endless stream of a collection's updates. The first that is not an interruption is a list.
-pub struct Feed<V>(BoxStream<'static, Update<V>>);
+///
+/// While traces are on, the changes of one update belong to one trace.
+pub struct Feed<V> {
+    updates: BoxStream<'static, (Update<V>, String)>,
+    resource: String,
+    traceparent: String,
+}
 
 impl<V: Send + 'static> Feed<V> {
     pub fn new(store: &Store, collection: Collection, parse: Parse<V>) -> Self {
-        let link = Link { store: store.clone(), collection, watch: None, failures: 0, progress: Progress::new(parse) };
-        Self(stream::unfold(link, async |mut link| Some((link.next().await, link))).boxed())
+        let resource = collection.resource.clone();
+        let link = Link {
+            store: store.clone(),
+            collection,
+            watch: None,
+            rest: None,
+            failures: 0,
+            progress: Progress::new(parse),
+        };
+        let updates = stream::unfold(link, async |mut link| Some((link.next().await, link))).boxed();
+        Self { updates, resource, traceparent: String::new() }
     }
 
     /// It is safe to cancel.
     pub async fn next(&mut self) -> Update<V> {
-        match self.0.next().await {
-            Some(update) => update,
-            None => std::future::pending().await,
+        let Some((update, traceparent)) = self.updates.next().await else { return std::future::pending().await };
+        if let Update::Changed { changes, .. } = &update
+            && !traceparent.is_empty()
+        {
+            let cause = |key: &Key| Cause {
+                resource: self.resource.clone(),
+                key: key.clone(),
+                traceparent: traceparent.clone(),
+            };
+            causes::deliver(changes.iter().map(|(key, _)| cause(key)));
         }
+        self.traceparent = traceparent;
+        update
+    }
+
+    /// The trace context of the last update, or nothing if that was not traced.
+    pub fn traceparent(&self) -> &str {
+        &self.traceparent
     }
 }
 
@@ -46,18 +77,26 @@ struct Link<V> {
     store: Store,
     collection: Collection,
     watch: Option<Watch>,
+    /// Received, and yet to be taken in.
+    rest: Option<WatchResponse>,
     failures: u32,
     progress: Progress<V>,
 }
 
 impl<V> Link<V> {
-    async fn next(&mut self) -> Update<V> {
+    async fn next(&mut self) -> (Update<V>, String) {
         loop {
             match self.receive().await {
-                Ok(response) => {
+                Ok(mut response) => {
+                    let mut traceparent = String::new();
+                    if trace::is_enabled() {
+                        self.rest = split_after_first_trace(&mut response);
+                        traceparent =
+                            response.events.first().map(|event| event.traceparent.clone()).unwrap_or_default();
+                    }
                     if let Some(update) = self.progress.take_in(response) {
                         self.failures = 0;
-                        return update;
+                        return (update, traceparent);
                     }
                 }
                 Err(error) => {
@@ -67,13 +106,16 @@ impl<V> Link<V> {
                     self.watch = None;
                     self.failures = self.failures.saturating_add(1);
                     self.progress.interrupt(&error);
-                    return Update::Interrupted(error);
+                    return (Update::Interrupted(error), String::new());
                 }
             }
         }
     }
 
     async fn receive(&mut self) -> Result<WatchResponse, ApiError> {
+        if let Some(rest) = self.rest.take() {
+            return Ok(rest);
+        }
         let watch = match &mut self.watch {
             Some(watch) => watch,
             None => {
@@ -83,6 +125,17 @@ impl<V> Link<V> {
         };
         watch.next().await.unwrap_or_else(|| Err(ApiError::unavailable("the store ended the watch")))
     }
+}
+
+/// Leaves the leading events that share a trace context, and gives the others. Initial events have none, and stay whole.
+fn split_after_first_trace(response: &mut WatchResponse) -> Option<WatchResponse> {
+    let count = response.events.chunk_by(|one, next| one.traceparent == next.traceparent).next()?.len();
+    let last_version = response.events[count - 1].object.as_ref()?.resource_version;
+    (count < response.events.len()).then(|| WatchResponse {
+        events: response.events.split_off(count),
+        resource_version: std::mem::replace(&mut response.resource_version, last_version),
+        initial_incomplete: false,
+    })
 }
 
 /// How far the reader has come. It does no I/O.
@@ -158,7 +211,7 @@ mod tests {
     fn added(name: &str, version: u64, initial_incomplete: bool) -> WatchResponse {
         let object = Some(Object { resource_version: version, ..Object::default() });
         let event =
-            WatchEvent { r#type: WatchEventType::Added.into(), namespace: String::new(), name: name.into(), object };
+            WatchEvent { r#type: WatchEventType::Added.into(), name: name.into(), object, ..WatchEvent::default() };
         WatchResponse { events: vec![event], resource_version: version, initial_incomplete }
     }
 
@@ -170,6 +223,19 @@ mod tests {
         assert!(progress.request(&Collection::default()).send_initial);
         let objects = BTreeMap::from([(Key::cluster_wide("a"), 7)]);
         assert_eq!(progress.take_in(added("a", 7, false)), Some(Update::Listed { objects, version: 7 }));
+    }
+
+    #[test]
+    fn a_split_response_claims_no_version_beyond_its_own_events() {
+        let traced = |version, trace: &str| WatchEvent {
+            traceparent: trace.into(),
+            ..added("a", version, false).events.remove(0)
+        };
+        let mut response =
+            WatchResponse { events: vec![traced(3, "x"), traced(4, "x"), traced(6, "")], ..added("a", 9, false) };
+        let mut rest = split_after_first_trace(&mut response).unwrap();
+        assert_eq!([&response, &rest].map(|part| (part.events.len(), part.resource_version)), [(2, 4), (1, 9)]);
+        assert_eq!(split_after_first_trace(&mut rest), None);
     }
 
     #[test]

@@ -4,6 +4,7 @@
 //! [`run`] inside [`lead`].
 
 mod backoff;
+mod causes;
 mod controller;
 mod events;
 mod feed;

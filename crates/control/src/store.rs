@@ -12,7 +12,9 @@ use muster_proto::v1::{
 use muster_proto::{MAX_BATCH_WRITES, MAX_MESSAGE_BYTES};
 use muster_rpc::status::{from_failure, from_status};
 use muster_rpc::{Credentials, Identity, Service, StoreFlags};
+use muster_telemetry::trace;
 use prost::Message;
+use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 
@@ -175,6 +177,9 @@ impl Store {
         let mut request = Request::new(message);
         if let Some(caller) = &self.caller {
             caller.pass_on(request.metadata_mut());
+        }
+        if let Some(parent) = trace::current().parse().ok().filter(|parent: &AsciiMetadataValue| !parent.is_empty()) {
+            request.metadata_mut().insert(trace::HEADER, parent);
         }
         request
     }

@@ -25,26 +25,47 @@ pub mod v1 {
     }
 
     impl Write {
-        /// The resource that a write changes.
+        /// The resource that it changes.
         pub fn resource(&self) -> &str {
+            match &self.operation {
+                Some(write::Operation::Create(create)) => &create.resource,
+                _ => self.target().map_or("", |target| &target.resource),
+            }
+        }
+
+        /// The object that it changes, unless it creates one.
+        pub fn target(&self) -> Option<&Target> {
             use write::Operation;
-            let target = match &self.operation {
-                Some(Operation::Create(create)) => return &create.resource,
-                Some(Operation::Update(update)) => &update.target,
-                Some(Operation::Patch(patch)) => &patch.target,
-                Some(Operation::Delete(delete)) => &delete.target,
-                Some(Operation::Bind(bind)) => &bind.target,
-                Some(Operation::SetStatus(status)) => &status.target,
-                Some(Operation::SetOwner(owner)) => &owner.target,
-                None => &None,
-            };
-            target.as_ref().map_or("", |target| &target.resource)
+            match self.operation.as_ref()? {
+                Operation::Create(_) => None,
+                Operation::Update(update) => update.target.as_ref(),
+                Operation::Patch(patch) => patch.target.as_ref(),
+                Operation::Delete(delete) => delete.target.as_ref(),
+                Operation::Bind(bind) => bind.target.as_ref(),
+                Operation::SetStatus(status) => status.target.as_ref(),
+                Operation::SetOwner(owner) => owner.target.as_ref(),
+            }
+        }
+
+        /// The name of its operation.
+        pub fn verb(&self) -> &'static str {
+            use write::Operation;
+            match self.operation {
+                Some(Operation::Create(_)) => "create",
+                Some(Operation::Update(_)) => "update",
+                Some(Operation::Patch(_)) => "patch",
+                Some(Operation::Delete(_)) => "delete",
+                Some(Operation::Bind(_)) => "bind",
+                Some(Operation::SetStatus(_)) => "set_status",
+                Some(Operation::SetOwner(_)) => "set_owner",
+                None => "",
+            }
         }
     }
 
     impl From<write::Operation> for Write {
         fn from(operation: write::Operation) -> Self {
-            Self { operation: Some(operation) }
+            Self { operation: Some(operation), traceparent: String::new() }
         }
     }
 }

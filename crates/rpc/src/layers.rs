@@ -4,16 +4,18 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, ready};
 use muster_objects::{ApiError, Reason};
+use muster_telemetry::{metrics, span, trace};
 use tonic::body::Body;
 use tonic::metadata::MetadataMap;
+use tonic::{Code, Status};
 use tower::layer::layer_fn;
 use tower::{Layer, Service};
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use crate::Identity;
 use crate::listener::Peer;
@@ -87,20 +89,33 @@ impl Middleware for Identify {
     }
 }
 
-/// Runs each call in a span that names the method and the user.
+/// Times each call, runs it in a span, and serves the process's metrics.
 #[derive(Clone)]
 pub(crate) struct Trace;
 
 impl Middleware for Trace {
     fn handle(&self, request: Request, next: impl FnOnce(Request) -> Reply) -> Reply {
-        let span = tracing::debug_span!("call", method = ?request.uri().path(), user = ?user_of(&request));
-        if span.is_disabled() {
-            return next(request);
+        if request.uri().path() == metrics::PATH {
+            return ready(metrics::page().map(Body::new)).boxed();
         }
-        let reply = span.in_scope(|| next(request)).inspect(|response| {
+        let (method, began) = (request.uri().path().trim_start_matches('/').to_owned(), Instant::now());
+        let parent = request.headers().get(trace::HEADER).and_then(|parent| parent.to_str().ok()).unwrap_or_default();
+        // Probes, watches and health checks would bury the traces that someone looks for.
+        let from_a_server =
+            || request.extensions().get::<Identity>().is_some_and(|caller| caller.server_name().is_some());
+        let span = if trace::is_enabled() && (!parent.is_empty() || (method.starts_with("muster.") && !from_a_server()))
+        {
+            span!(parent, method, otel.kind = "server", user = ?user_of(&request))
+        } else {
+            Span::none()
+        };
+        let reply = span.in_scope(|| next(request)).inspect(move |response| {
             let code =
-                tonic::Status::from_header_map(response.headers()).map_or(tonic::Code::Ok, |status| status.code());
-            tracing::debug!(?code, "answered");
+                response.headers().get(Status::GRPC_STATUS).map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
+            tracing::debug!(?method, ?code, "answered");
+            // Any text can be sent as a method's name.
+            let method = if code == Code::Unimplemented { "_OTHER".into() } else { method };
+            metrics::grpc_call(method, format!("{code:?}"), began.elapsed());
         });
         reply.instrument(span).boxed()
     }

@@ -179,6 +179,7 @@ mod tests {
 
     fn added(versions: &[u64], resource_version: u64, initial_incomplete: bool) -> Result<WatchResponse, ApiError> {
         let event = |version: &u64| WatchEvent {
+            traceparent: String::new(),
             r#type: WatchEventType::Added.into(),
             object: Some(namespace("a", *version)),
             ..WatchEvent::default()

@@ -47,7 +47,7 @@ impl Controller for Scheduler {
     }
 
     fn versions(&self) -> impl Iterator<Item = (&str, Option<u64>)> {
-        [(NODES, self.nodes.version()), (PODS, self.pods.version())].into_iter()
+        [(PODS, self.pods.version()), (NODES, self.nodes.version())].into_iter()
     }
 
     fn plan(&mut self, (): &(), now: Timestamp) -> Plan {

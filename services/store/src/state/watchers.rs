@@ -95,7 +95,13 @@ impl Watcher {
             && let Some(Event { kind, record }) = self.next_event()
         {
             let (namespace, name) = (record.key.namespace.to_string(), record.key.name.to_string());
-            events.push(WatchEvent { r#type: kind.into(), namespace, name, object: Some(record.to_object()) });
+            events.push(WatchEvent {
+                r#type: kind.into(),
+                namespace,
+                name,
+                object: Some(record.to_object()),
+                traceparent: String::new(),
+            });
             (bytes, last_version) = (bytes + record.json.len(), record.version);
         }
         let has_more = !self.backlog.is_empty() || !self.queue.is_empty();
