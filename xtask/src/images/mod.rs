@@ -1,0 +1,105 @@
+//! Builds the Dockerfile's images with no registry, on bases made of programs that this machine has installed.
+
+mod bases;
+mod docker;
+mod tree;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use self::bases::Base;
+
+/// The Dockerfile's targets that every cluster needs.
+const TARGETS: &[&str] = &[
+    "bootstrap",
+    "store",
+    "gateway",
+    "node-controller",
+    "replication-controller",
+    "controllers",
+    "scheduler",
+    "node",
+    "etcd",
+];
+const REPOSITORY: &str = "muster.local";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Use this `muster` executable, and do not build the release one.
+    #[arg(long, value_name = "FILE")]
+    binary: Option<PathBuf>,
+    /// The images' tag, which docker-compose.yml reads from MUSTER_TAG.
+    #[arg(long, env = "MUSTER_TAG", default_value = "latest")]
+    tag: String,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    // Whatever is missing should show before a build of several minutes.
+    docker::check()?;
+    bases::check_installed()?;
+    let binary = args.binary.clone().map_or_else(|| build_release(&root), Ok)?;
+    let version = output(Command::new(std::path::absolute(&binary)?).arg("--version"))?;
+    ensure!(version.starts_with("muster "), "{} is not a muster executable", binary.display());
+
+    let mut bases = vec![bases::build(&binary)?, bases::service(&binary)?, bases::node(&binary)?, bases::etcd()?];
+    // The first stage gets a name too, so that it can be removed by its tag like the rest.
+    let mut targets = [&["build"], TARGETS].concat();
+    match bases::jaeger() {
+        Ok(base) => {
+            bases.push(base);
+            targets.push("jaeger");
+        }
+        Err(why) => eprintln!("warning: no image for the jaeger profile: {why:#}"),
+    }
+    let arguments = bases.iter().map(|base| provide(base, &args.tag)).collect::<Result<Vec<_>>>()?;
+    for target in targets {
+        let image = format!("{REPOSITORY}/{target}:{}", args.tag);
+        docker::build(&root, target, &image, &arguments)?;
+        println!("{image}");
+    }
+    Ok(())
+}
+
+/// Imports a base unless Docker has it already, and gives the build argument that names it.
+fn provide(base: &Base, tag: &str) -> Result<String> {
+    let image = format!("{REPOSITORY}/{}-base:{tag}", base.name);
+    let fingerprint = base.tree.fingerprint(&base.settings)?;
+    if docker::fingerprint(&image).as_ref() != Some(&fingerprint) {
+        docker::import(&base.tree, &base.settings, &fingerprint, &image)?;
+    }
+    Ok(format!("{}_BASE={image}", base.name.to_uppercase()))
+}
+
+fn build_release(root: &Path) -> Result<PathBuf> {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--release", "--package=muster", "--message-format=json-render-diagnostics"]);
+    let messages = output(cargo.current_dir(root).stderr(Stdio::inherit()))?;
+    let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let mut executables = messages.filter_map(|message| message["executable"].as_str().map(PathBuf::from));
+    executables.next_back().context("cargo built no executable")
+}
+
+/// What a command that must succeed prints.
+fn output(command: &mut Command) -> Result<String> {
+    let done = command.output().with_context(|| format!("cannot run {}", command.get_program().display()))?;
+    ensure!(done.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&done.stderr).trim());
+    Ok(String::from_utf8_lossy(&done.stdout).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn the_targets_are_those_that_compose_builds() {
+        let named = include_str!("../../../docker-compose.yml").lines().filter_map(|line| line.split_once("target: "));
+        let named: BTreeSet<_> = named.map(|(_, target)| target.trim_end_matches('}')).collect();
+        assert_eq!(named, TARGETS.iter().copied().chain(["jaeger"]).collect());
+    }
+}
