@@ -2,26 +2,64 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData, SubjectPublicKeyInfo,
 };
-use time::{Duration, OffsetDateTime};
+use time::OffsetDateTime;
 
-use crate::credentials::{CA_FILE, Pems, read};
+use crate::credentials::{CA_FILE, Pems, certificates, read};
+use crate::token::{Mint, Token};
 use crate::{Identity, files};
 
 const KEY_FILE: &str = "ca.key";
-const AUTHORITY_LIFETIME: Duration = Duration::days(3650);
-const CERTIFICATE_LIFETIME: Duration = Duration::days(365);
+const AUTHORITY_LIFETIME: Duration = Duration::from_hours(3650 * 24);
+const CERTIFICATE_LIFETIME: Duration = Duration::from_hours(365 * 24);
+/// Certificates count in whole seconds, and a renewal needs a few of them.
+const SHORTEST_LIFETIME: Duration = Duration::from_secs(5);
 /// Certificates start in the past, so that a peer whose clock runs behind accepts them.
-const CLOCK_SKEW: Duration = Duration::hours(1);
+pub(crate) const CLOCK_SKEW: Duration = Duration::from_hours(1);
+
+/// The flag of each command that issues certificates.
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct LifetimeFlag {
+    /// How long each certificate is valid. It is renewed a little after half of that
+    #[arg(long, value_name = "DURATION", default_value = "365d", value_parser = lifetime)]
+    pub certificate_lifetime: Duration,
+}
+
+fn lifetime(text: &str) -> Result<Duration, String> {
+    let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let is_sensible = (SHORTEST_LIFETIME..=AUTHORITY_LIFETIME).contains(&time);
+    if is_sensible { Ok(time) } else { Err("must be between 5s and 3650d".into()) }
+}
+
+/// A key that waits for its certificate. Only its public half leaves the process that made it.
+pub struct NewKey(KeyPair);
+
+impl NewKey {
+    pub fn generate() -> Result<Self> {
+        Ok(Self(KeyPair::generate()?))
+    }
+
+    /// As a DER SubjectPublicKeyInfo.
+    pub fn public(&self) -> Vec<u8> {
+        self.0.subject_public_key_info()
+    }
+
+    pub fn with(self, ca: String, certificate: String) -> Pems {
+        Pems { ca, certificate, key: self.0.serialize_pem() }
+    }
+}
 
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     certificate: String,
+    lifetime: Duration,
+    mint: Mint,
 }
 
 impl Authority {
@@ -42,15 +80,50 @@ impl Authority {
 
     pub fn load(folder: &Path) -> Result<Self> {
         let (certificate, key) = (read(&folder.join(CA_FILE))?, read(&folder.join(KEY_FILE))?);
-        let issuer = KeyPair::from_pem(&key).and_then(|key| Issuer::from_ca_cert_pem(&certificate, key));
-        let issuer = issuer.with_context(|| format!("the certificate authority in {} is damaged", folder.display()))?;
-        Ok(Self { issuer, certificate })
+        let parse = || -> Result<Self> {
+            let key = KeyPair::from_pem(&key)?;
+            let mint = Mint::new(&certificates(&certificate)?.swap_remove(0), key.serialized_der());
+            let issuer = Issuer::from_ca_cert_pem(&certificate, key)?;
+            Ok(Self { issuer, certificate, lifetime: CERTIFICATE_LIFETIME, mint })
+        };
+        parse().with_context(|| format!("the certificate authority in {} is damaged", folder.display()))
+    }
+
+    /// Sets the lifetime of the certificates that it issues.
+    pub fn with_lifetime(self, flag: LifetimeFlag) -> Self {
+        Self { lifetime: flag.certificate_lifetime.min(AUTHORITY_LIFETIME), ..self }
+    }
+
+    /// Its own, as PEM.
+    pub fn certificate(&self) -> &str {
+        &self.certificate
+    }
+
+    pub fn token(&self, ttl: Duration) -> Result<Token> {
+        self.mint.make(SystemTime::now(), ttl)
+    }
+
+    pub fn check_token(&self, token: &Token) -> Result<()> {
+        self.mint.check(token, SystemTime::now())
     }
 
     /// A new key and certificate. A service's or node's also serves, under its server name and as each of `hosts`
     /// (DNS names or IP addresses), which are what kubectl and grpcurl check.
     pub fn issue(&self, identity: &Identity, hosts: &[String]) -> Result<Pems> {
-        let mut parameters = parameters(identity.user(), CERTIFICATE_LIFETIME);
+        let key = NewKey::generate()?;
+        let certificate = self.sign(identity, hosts, &key.0)?;
+        Ok(key.with(self.certificate.clone(), certificate))
+    }
+
+    /// As [`Self::issue`], for a key that was made elsewhere: see [`NewKey::public`]. It gives the certificate as PEM.
+    pub fn certify(&self, identity: &Identity, hosts: &[String], public_key: &[u8]) -> Result<String> {
+        let key =
+            SubjectPublicKeyInfo::from_der(public_key).ok().filter(|key| *key.algorithm() == PKCS_ECDSA_P256_SHA256);
+        self.sign(identity, hosts, &key.context("the public key is not an ECDSA P-256 key in DER")?)
+    }
+
+    fn sign(&self, identity: &Identity, hosts: &[String], key: &impl PublicKeyData) -> Result<String> {
+        let mut parameters = parameters(identity.user(), self.lifetime);
         ensure!(identity.groups().len() <= 1, "a certificate from this authority names at most one group");
         for group in identity.groups() {
             parameters.distinguished_name.push(DnType::OrganizationName, group.as_str());
@@ -60,12 +133,11 @@ impl Authority {
         parameters.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
         if let Some(server_name) = identity.server_name() {
             parameters.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
-            let names: Vec<_> = hosts.iter().cloned().chain([server_name]).collect();
+            let names: Vec<_> =
+                hosts.iter().filter(|host| **host != server_name).chain([&server_name]).cloned().collect();
             parameters.subject_alt_names = CertificateParams::new(names)?.subject_alt_names;
         }
-        let key = KeyPair::generate()?;
-        let certificate = parameters.signed_by(&key, &self.issuer)?.pem();
-        Ok(Pems { ca: self.certificate.clone(), certificate, key: key.serialize_pem() })
+        Ok(parameters.signed_by(key, &self.issuer)?.pem())
     }
 }
 
@@ -73,8 +145,8 @@ fn parameters(common_name: &str, lifetime: Duration) -> CertificateParams {
     let mut parameters = CertificateParams::default();
     parameters.distinguished_name = DistinguishedName::new();
     parameters.distinguished_name.push(DnType::CommonName, common_name);
-    parameters.not_before = OffsetDateTime::now_utc() - CLOCK_SKEW;
-    parameters.not_after = OffsetDateTime::now_utc() + lifetime;
+    let now = OffsetDateTime::now_utc();
+    (parameters.not_before, parameters.not_after) = (now - CLOCK_SKEW, now + lifetime);
     parameters.key_usages.push(KeyUsagePurpose::DigitalSignature);
     parameters
 }

@@ -13,6 +13,21 @@ pub fn create_private_dir(folder: &Path) -> Result<()> {
     created.with_context(|| format!("cannot create the folder {}", folder.display()))
 }
 
+pub fn check_writable(folder: &Path) -> Result<()> {
+    let allowed = rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).map_err(io::Error::from);
+    allowed.with_context(|| format!("cannot write in {}", folder.display()))
+}
+
+/// Succeeds if the file is gone afterwards.
+pub fn remove(file: &Path) -> Result<()> {
+    match fs::remove_file(file) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            Err(error).context(format!("cannot remove {}", file.display()))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Replaces a file in one step, so that readers see the old content or the new. Only the owner can read it.
 pub fn replace(file: &Path, content: &[u8]) -> Result<()> {
     write_aside_and_rename(file, content, |_| Ok(()))
@@ -65,6 +80,13 @@ impl DirectoryLock {
         let _ = file.set_len(0).and_then(|()| write!(file, "{}", std::process::id()));
         Ok(Self(file))
     }
+
+    /// The process that holds a directory, if one does.
+    pub fn holder(folder: &Path) -> Option<u32> {
+        let file = File::open(folder.join("lock")).ok()?;
+        let is_held = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
+        io::read_to_string(file).ok()?.trim().parse().ok().filter(|_| is_held)
+    }
 }
 
 #[cfg(test)]
@@ -77,7 +99,9 @@ mod tests {
         let held = DirectoryLock::take(folder.path()).unwrap();
         let refusal = DirectoryLock::take(folder.path()).err().unwrap().to_string();
         assert!(refusal.ends_with(&format!("is in use by process {}", std::process::id())), "{refusal}");
+        assert_eq!(DirectoryLock::holder(folder.path()), Some(std::process::id()));
         drop(held);
+        assert_eq!(DirectoryLock::holder(folder.path()), None);
         assert!(DirectoryLock::take(folder.path()).is_ok());
     }
 }

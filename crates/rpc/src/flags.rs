@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use crate::{Credentials, Server, listen};
+use crate::{Credentials, Server, files, listen, renewal};
 
 /// A service's own address and identity.
 #[derive(Debug, clap::Args)]
@@ -16,13 +16,22 @@ pub struct ServiceFlags {
     /// Folder that holds this service's ca.crt, tls.crt and tls.key
     #[arg(long, value_name = "DIR")]
     pub credentials: PathBuf,
+    /// Address of the node controller, which renews the certificate. The credentials' folder must be writable
+    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
+    pub renew_from: Option<String>,
 }
 
 impl ServiceFlags {
-    /// Loads the credentials and takes the port.
+    /// Loads the credentials, takes the port, and from then on keeps the certificate fresh.
     pub fn open(&self) -> Result<(Credentials, Server)> {
         let credentials = Credentials::load(&self.credentials)?;
         let server = Server::new(listen(self.listen)?, &credentials)?;
+        if let Some(address) = self.renew_from.clone() {
+            files::check_writable(&self.credentials).context("--renew-from needs to save each new certificate")?;
+            let own = credentials.clone();
+            let ask = move |public_key| renewal::ask(own.clone(), address.clone(), public_key);
+            tokio::spawn(renewal::keep_fresh(credentials.clone(), self.credentials.clone(), ask));
+        }
         Ok((credentials, server))
     }
 }
@@ -35,7 +44,8 @@ pub struct StoreFlags {
     pub store: Vec<String>,
 }
 
-fn host_and_port(text: &str) -> Result<String, &'static str> {
+/// Reads a flag such as `store.example.com:6445`.
+pub fn host_and_port(text: &str) -> Result<String, &'static str> {
     match text.rsplit_once(':') {
         Some((host, port)) if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() => {
             Ok(text.to_owned())

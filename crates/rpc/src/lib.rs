@@ -1,19 +1,24 @@
 //! What makes a process a Muster service: identity, mutual TLS, and the gRPC server and client stacks.
 
 pub mod authority;
+mod certificate;
 pub mod client;
 pub mod credentials;
 pub mod files;
 pub mod flags;
 pub mod identity;
+pub mod joining;
 mod layers;
 pub mod listener;
 pub mod process;
 mod reflection;
+pub mod renewal;
 pub mod server;
 pub mod status;
+pub mod token;
 
 pub use authority::Authority;
+pub use certificate::Certificate;
 pub use credentials::Credentials;
 pub use flags::{ServiceFlags, StoreFlags};
 pub use identity::{Identity, Service};

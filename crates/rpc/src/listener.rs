@@ -61,15 +61,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 /// The connections that complete a handshake, for ever. Handshakes run side by side, each under a deadline.
 pub fn accept_tls(listener: TcpListener, config: Arc<ServerConfig>) -> impl Stream<Item = Connection> + Send {
     let acceptor = TlsAcceptor::from(config);
-    let sockets = stream::unfold(listener, async |listener| {
-        loop {
-            match listener.accept().await {
-                Ok(accepted) => return Some((accepted, listener)),
-                Err(error) => tracing::warn!(%error, "cannot accept a connection"),
-            }
-            tokio::time::sleep(ACCEPT_RETRY).await;
-        }
-    });
+    let sockets = stream::unfold(listener, async |listener| Some((accept(&listener).await, listener)));
     let handshakes = sockets.map(move |(socket, peer)| {
         let acceptor = acceptor.clone();
         async move {
@@ -79,11 +71,22 @@ pub fn accept_tls(listener: TcpListener, config: Arc<ServerConfig>) -> impl Stre
     handshakes.buffer_unordered(MAX_HANDSHAKES).filter_map(std::future::ready)
 }
 
+pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(accepted) => return accepted,
+            Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+        }
+        tokio::time::sleep(ACCEPT_RETRY).await;
+    }
+}
+
 async fn handshake(acceptor: TlsAcceptor, socket: TcpStream) -> io::Result<Connection> {
     socket.set_nodelay(true)?;
     let stream = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(socket)).await??;
     let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-    let peer = Peer(certificate.and_then(|certificate| Identity::from_certificate(certificate)));
+    let identity = certificate.and_then(|certificate| Identity::from_certificate(certificate));
+    let peer = Peer(identity, certificate.map(|certificate| certificate.as_ref().into()));
     Ok(Connection { stream, peer })
 }
 
@@ -93,9 +96,9 @@ pub struct Connection {
     peer: Peer,
 }
 
-/// The identity in a peer's verified certificate, if it showed one.
+/// The identity in a peer's verified certificate, if it showed one, and that certificate.
 #[derive(Clone)]
-pub struct Peer(pub Option<Identity>);
+pub struct Peer(pub Option<Identity>, pub(crate) Option<Arc<[u8]>>);
 
 impl Connection {
     pub fn peer(&self) -> Option<&Identity> {
