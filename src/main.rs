@@ -1,6 +1,14 @@
 //! The `muster` binary. Each service is a subcommand, run as a process of its own.
 
 mod bootstrap;
+mod console;
+mod control_plane;
+mod health;
+mod join;
+mod machine;
+mod node;
+mod server;
+mod supervisor;
 mod up;
 
 use std::io::Write;
@@ -9,8 +17,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use muster_rpc::{listener, process};
-use rustix::process::Signal;
 use tracing::level_filters::LevelFilter;
+
+use crate::supervisor::Pods;
 
 /// A small, fast cluster orchestrator that speaks the Kubernetes API
 #[derive(Parser)]
@@ -22,6 +31,9 @@ struct Cli {
     /// Stop when this process, the parent, ends
     #[arg(long, hide = true, value_name = "PID")]
     supervisor: Option<i32>,
+    /// Stop the pods, or remove the rules, when the supervisor ends
+    #[arg(long, hide = true)]
+    stop_pods_with_supervisor: bool,
     #[command(subcommand)]
     command: Command,
 }
@@ -30,6 +42,16 @@ struct Cli {
 enum Command {
     /// Run a whole cluster on this machine, until Ctrl-C
     Up(up::Args),
+    /// Run a control plane that other machines can join
+    Server(server::Args),
+    /// Make this machine a node of a server's cluster, and run its kubelet and proxy
+    Join(join::Args),
+    /// Stop this machine's pods, and forget its cluster
+    Leave(join::LeaveArgs),
+    /// Print a token with which machines can join
+    Token(server::TokenArgs),
+    /// Succeed if a service, kubelet or proxy is serving
+    Health(health::Args),
     /// Make the certificates and kubeconfig of a compose cluster
     Bootstrap(bootstrap::Args),
     #[command(flatten)]
@@ -38,7 +60,7 @@ enum Command {
     Store(muster_store::Args),
     /// Service: serve the Kubernetes API
     Gateway(muster_gateway::Args),
-    /// Service: probe the nodes, and evict the pods of dead ones
+    /// Service: admit and probe the nodes, renew certificates, and evict the pods of dead ones
     NodeController(muster_node_controller::Args),
     /// Service: keep each ReplicationController at its number of pods
     ReplicationController(muster_replication_controller::Args),
@@ -60,7 +82,7 @@ fn main() -> ExitCode {
     match run(Cli::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = writeln!(std::io::stderr(), "{}{error:#}", up::ERROR_PREFIX);
+            let _ = writeln!(std::io::stderr(), "{}{error:#}", supervisor::ERROR_PREFIX);
             ExitCode::FAILURE
         }
     }
@@ -68,14 +90,18 @@ fn main() -> ExitCode {
 
 fn run(cli: Cli) -> Result<()> {
     if let Some(parent) = cli.supervisor {
-        let is_kubelet = matches!(cli.command, Command::Kubelet(_));
-        up::follow_supervisor(parent, if is_kubelet { up::STOP_WITH_PODS } else { Signal::TERM })?;
+        supervisor::follow_supervisor(parent, if cli.stop_pods_with_supervisor { Pods::Stop } else { Pods::Stay })?;
     }
     let level = cli.log_level;
     match cli.command {
         Command::Builtin(builtin) => muster_kubelet::run_builtin(builtin),
         Command::Client(command) => block_on(muster_client::run(command)),
         Command::Up(args) => serve(level, up::run(args, level)),
+        Command::Server(args) => serve(level, server::run(args, level)),
+        Command::Join(args) => serve(level, join::run(args, level)),
+        Command::Leave(args) => block_on(join::leave(args)),
+        Command::Token(args) => server::print_token(args),
+        Command::Health(args) => block_on(health::run(args)),
         Command::Store(args) => serve(level, muster_store::run(args)),
         Command::Gateway(args) => serve(level, muster_gateway::run(args)),
         Command::NodeController(args) => serve(level, muster_node_controller::run(args)),

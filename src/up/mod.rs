@@ -1,70 +1,79 @@
 //! `muster up`: a whole cluster on one machine, as supervised child processes.
 
 mod args;
-mod child;
-mod layout;
-mod logs;
-mod roster;
-mod supervisor;
 mod welcome;
 
+use std::net::SocketAddr;
+use std::sync::Arc;
+
 use anyhow::Result;
-use muster_client::{Api, Manifest, kubeconfig_text, read_manifests};
-use muster_rpc::files::{self, DirectoryLock};
-use muster_rpc::process::stop_signal;
+use muster_client::{Api, read_manifests};
+use muster_rpc::Identity;
+use muster_rpc::files::DirectoryLock;
 use tracing::level_filters::LevelFilter;
 
 pub use self::args::Args;
-pub use self::child::{STOP_WITH_PODS, follow_supervisor};
-use self::layout::Layout;
-pub use self::logs::ERROR_PREFIX;
-use self::supervisor::Supervisor;
+use crate::control_plane::{ANY_LOOPBACK_PORT, ControlPlane, Places, ca_dir};
+use crate::node::{self, Runtime, Uplink};
+use crate::supervisor::{Child, Home, KUBELET, PROXY, Pods, Stop, Supervisor, listen};
 
-pub async fn run(mut args: Args, log_level: LevelFilter) -> Result<()> {
-    let stop = stop_signal()?;
+pub async fn run(args: Args, log_level: LevelFilter) -> Result<()> {
+    let stop = Stop::listen(Pods::Stop)?;
     // What can be refused is refused before anything starts.
     let manifests = if args.filename.is_empty() { Vec::new() } else { read_manifests(&args.filename)? };
-    let runtime_note = args.resolve()?;
+    args.control_plane.ranges.check()?;
+    args.images.check()?;
+    let runtime = (args.nodes > 0).then(|| Runtime::settle(args.runtime)).transpose()?;
     let _lock = DirectoryLock::take(&args.data_dir)?;
-    let layout = Layout::prepare(&args, log_level)?;
-
-    let supervisor = Supervisor::new(&layout)?;
-    let result = tokio::select! {
-        failed = operate(&args, &layout, &supervisor, &manifests, runtime_note) => failed,
-        failed = supervisor.failure() => Err(failed),
-        () = stop => {
-            welcome::say("Stopping.");
-            Ok(())
-        }
+    let home = Home::new(&args.data_dir, log_level)?;
+    let places = Places {
+        api: SocketAddr::new(args.bind_address, args.port),
+        store: ANY_LOOPBACK_PORT,
+        node_controller: ANY_LOOPBACK_PORT,
+        replication_controller: ANY_LOOPBACK_PORT,
+        joining: None,
     };
-    supervisor.stop().await;
-    result
+    let mut plane = ControlPlane::prepare(&home, &args.control_plane, &places)?;
+    let nodes = nodes(&args, runtime.as_ref(), &home, &mut plane)?;
+
+    let start = async |supervisor: &Supervisor| {
+        plane.start(supervisor, &nodes).await?;
+        welcome::announce(&args, &plane, runtime.as_ref());
+        supervisor.until_healthy(&nodes, &plane.issuer.admin_dir()).await?;
+        supervisor.restart_from_now_on();
+        welcome::show_progress(&Api::from_kubeconfig(&plane.kubeconfig())?, &args, &manifests).await?;
+        welcome::suggest(&args, nodes.first().map(|node| node.grpc), &manifests);
+        Ok(())
+    };
+    tokio::select! {
+        ended = Supervisor::run(&home, plane.roster(), stop, start) => ended,
+        never = plane.keep_certificates_fresh() => never,
+    }
 }
 
-/// Ends only with an error.
-async fn operate(
-    args: &Args,
-    layout: &Layout,
-    supervisor: &Supervisor,
-    manifests: &[Manifest],
-    note: Option<String>,
-) -> Result<()> {
-    layout.wait_for_earlier_run().await?;
-    // The store goes first, so that one that cannot start leaves no nodes to clean up.
-    supervisor.start(std::slice::from_ref(&layout.store))?;
-    supervisor.until_healthy(std::slice::from_ref(&layout.store)).await?;
-    supervisor.start(&layout.control_plane)?;
-    supervisor.start(&layout.nodes)?;
-    supervisor.until_healthy(&layout.control_plane).await?;
-
-    let admin = &layout.admin;
-    let kubeconfig = kubeconfig_text(&layout.api_url, &admin.ca, &admin.certificate, &admin.key);
-    files::replace(&layout.kubeconfig(), kubeconfig.as_bytes())?;
-    welcome::announce(args, layout, note.as_deref());
-    supervisor.until_healthy(&layout.nodes).await?;
-    supervisor.restart_from_now_on();
-
-    welcome::show_progress(&Api::from_kubeconfig(&layout.kubeconfig())?, args, manifests).await?;
-    welcome::suggest(args, layout, manifests);
-    logs::keep_trimmed(layout.log_dir()).await
+fn nodes(args: &Args, runtime: Option<&Runtime>, home: &Home, plane: &mut ControlPlane) -> Result<Vec<Arc<Child>>> {
+    let uplink = Uplink {
+        store_addresses: vec![plane.store_address.to_string()],
+        renewal_address: plane.renewal_address.to_string(),
+        cluster_cidr: args.control_plane.ranges.cluster_cidr,
+        relayed_api: Some(plane.api),
+    };
+    let child = |service, name: &str, identity| home.child(service, name, identity, listen(ANY_LOOPBACK_PORT)?);
+    let mut children = Vec::new();
+    for (number, runtime) in (1..=args.nodes).zip(runtime.into_iter().cycle()) {
+        let name = format!("node-{number}");
+        let mut pair = [child(KUBELET, &name, Identity::node(&name))?, child(PROXY, &name, Identity::proxy(&name))?];
+        pair[0].keep_data_in(home.dir.join("nodes").join(&name));
+        node::configure(&mut pair, runtime, &args.images, &uplink)?;
+        pair.iter_mut().try_for_each(|child| plane.issuer.equip(child, &[]))?;
+        children.extend(pair);
+    }
+    if args.simulated_nodes > 0 {
+        let mut simulated = child("simulated-nodes", "simulated-nodes", Identity::node("sim-1"))?;
+        simulated.flag("--ca-dir", ca_dir(&home.dir));
+        simulated.flag("--count", args.simulated_nodes.to_string());
+        simulated.flag("--store", plane.store_address.to_string());
+        children.push(simulated);
+    }
+    Ok(children.into_iter().map(Arc::new).collect())
 }

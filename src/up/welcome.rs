@@ -1,7 +1,7 @@
 //! What `muster up` tells the person who started it.
 
 use std::collections::HashSet;
-use std::io::{Write, stderr, stdout};
+use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -16,30 +16,20 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Args;
 use super::args::DEFAULT_DATA_DIR;
-use super::layout::Layout;
+use crate::console::{quoted, say, warn};
+use crate::control_plane::ControlPlane;
+use crate::node::Runtime;
 
 /// After this the cluster carries on, and the user is told where to look.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Of one group of nodes or pods. The rest are only counted.
 const MAX_LINES: usize = 10;
 
-/// A closed output must not stop the cluster.
-pub fn say(line: &str) {
-    let _ = writeln!(stdout(), "{line}");
-}
-
-pub fn warn(line: &str) {
-    let _ = writeln!(stderr(), "warning: {line}");
-}
-
-pub fn announce(args: &Args, layout: &Layout, runtime_note: Option<&str>) {
-    say(&format!(
-        "Muster serves the Kubernetes API at {}, with its files in {}.",
-        layout.api_url,
-        args.data_dir.display()
-    ));
-    if args.nodes > 0 {
-        say(runtime_note.unwrap_or("Pods run in containers, through containerd."));
+pub fn announce(args: &Args, plane: &ControlPlane, runtime: Option<&Runtime>) {
+    let (url, dir) = (plane.api_url(), args.data_dir.display());
+    say(&format!("Muster serves the Kubernetes API at {url}, with its files in {dir}."));
+    if let Some(runtime) = runtime {
+        say(&runtime.describe());
     }
 }
 
@@ -97,7 +87,7 @@ async fn show_ready(api: &Api, noun: &str, path: &str, wanted: usize, deadline: 
     }
 }
 
-pub fn suggest(args: &Args, layout: &Layout, manifests: &[Manifest]) {
+pub fn suggest(args: &Args, first_kubelet: Option<SocketAddr>, manifests: &[Manifest]) {
     let muster = quoted(Path::new(&std::env::args_os().next().unwrap_or_else(|| "muster".into())));
     let elsewhere = args.data_dir != Path::new(DEFAULT_DATA_DIR);
     let place = if elsewhere { format!(" --data-dir {}", quoted(&args.data_dir)) } else { String::new() };
@@ -107,11 +97,11 @@ pub fn suggest(args: &Args, layout: &Layout, manifests: &[Manifest]) {
         commands.push(format!("{muster} scale rc {name} --replicas 5{scope}{place}"));
     }
     commands.push(format!("kubectl --kubeconfig {} get all", quoted(&args.data_dir.join("kubeconfig"))));
-    if let Some(node) = layout.nodes.first() {
-        let admin = args.data_dir.join(layout.admin_dir().strip_prefix(&layout.dir).unwrap_or(Path::new("")));
+    if let Some(kubelet) = first_kubelet {
+        let admin = args.data_dir.join("pki/admin");
         let [ca, cert, key] = [CA_FILE, CERTIFICATE_FILE, KEY_FILE].map(|name| quoted(&admin.join(name)));
         let call = "muster.v1.NodeInfoService/GetNodeInfo";
-        commands.push(format!("grpcurl -cacert {ca} -cert {cert} -key {key} \\\n    {} {call}", node.grpc));
+        commands.push(format!("grpcurl -cacert {ca} -cert {cert} -key {key} \\\n    {kubelet} {call}"));
     }
     say(&format!("\nIn another terminal, try:\n  {}\n", commands.join("\n  ")));
     say("Ctrl-C stops the cluster and its pods. Its objects are kept for the next start.");
@@ -136,24 +126,4 @@ fn is_ready(object: &Value) -> bool {
 
 fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
-}
-
-/// A path as one word for a shell.
-fn quoted(path: &Path) -> String {
-    let path = path.to_string_lossy();
-    let is_plain = path.chars().all(|each| each.is_ascii_alphanumeric() || "/._-".contains(each));
-    if is_plain { path.into() } else { format!("'{}'", path.replace('\'', r"'\''")) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_suggested_path_stays_one_word() {
-        assert_eq!(
-            [".muster/a-1", "my $HOME's"].map(|path| quoted(Path::new(path))),
-            [".muster/a-1", r"'my $HOME'\''s'"]
-        );
-    }
 }

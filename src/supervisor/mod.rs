@@ -1,6 +1,11 @@
-//! Keeps the children running, and stops them in order.
+//! Keeps the children of `up`, `server` and `join` running, and stops them in order.
 
-use std::path::PathBuf;
+mod child;
+mod logs;
+mod roster;
+mod stop;
+
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -15,10 +20,12 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use super::child::Child;
-use super::layout::Layout;
-use super::roster::{Process, Roster};
-use super::{logs, welcome};
+pub use self::child::{Child, Home, KUBELET, NODE_STOP_PATIENCE, PROXY, dialled, listen, wait_for_release};
+pub use self::logs::ERROR_PREFIX;
+use self::roster::Process;
+pub use self::roster::Roster;
+pub use self::stop::{Pods, Stop, follow_supervisor};
+use crate::console::{say, warn};
 
 /// The first restart is at once. These delays keep a child that cannot start from spinning.
 const RESTART: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(5) };
@@ -38,7 +45,6 @@ enum Phase {
 
 pub struct Supervisor {
     shared: Arc<Shared>,
-    credentials: Credentials,
     nodes: Mutex<JoinSet<()>>,
     services: Mutex<JoinSet<()>>,
 }
@@ -46,6 +52,7 @@ pub struct Supervisor {
 struct Shared {
     executable: PathBuf,
     phase: watch::Sender<Phase>,
+    pods: Mutex<Pods>,
     roster: Mutex<Roster>,
     first_failure: Mutex<Option<Error>>,
     failed: Notify,
@@ -56,22 +63,43 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Supervisor {
-    pub fn new(layout: &Layout) -> Result<Self> {
+    /// Calls `start`, which starts the children, and supervises them until it fails or the process is told to stop.
+    pub async fn run(
+        home: &Home,
+        roster: Roster,
+        stop: Stop,
+        start: impl AsyncFnOnce(&Self) -> Result<()>,
+    ) -> Result<()> {
         let shared = Shared {
             executable: std::env::current_exe().context("cannot find this program's own file")?,
             phase: watch::Sender::new(Phase::Starting),
-            roster: Mutex::new(Roster::new(layout)),
+            pods: Mutex::new(stop.usually),
+            roster: Mutex::new(roster),
             first_failure: Mutex::default(),
             failed: Notify::new(),
         };
-        let credentials = Credentials::from_pems(&layout.admin)?;
-        Ok(Self { shared: Arc::new(shared), credentials, nodes: Mutex::default(), services: Mutex::default() })
+        let supervisor = Self { shared: Arc::new(shared), nodes: Mutex::default(), services: Mutex::default() };
+        let operate = async {
+            Box::pin(start(&supervisor)).await?;
+            logs::keep_trimmed(&home.logs).await
+        };
+        let result = tokio::select! {
+            failed = operate => failed,
+            failed = supervisor.failure() => Err(failed),
+            pods = stop.asked => {
+                *lock(&supervisor.shared.pods) = pods;
+                say("Stopping.");
+                Ok(())
+            }
+        };
+        supervisor.stop().await;
+        result
     }
 
     pub fn start(&self, children: &[Arc<Child>]) -> Result<()> {
         for child in children {
             let process = self.shared.launch(child)?;
-            let is_node = child.identity.node_name().is_some();
+            let is_node = child.identity.node_name().or(child.identity.proxy_node()).is_some();
             let (tasks, last) =
                 if is_node { (&self.nodes, Phase::StoppingNodes) } else { (&self.services, Phase::StoppingAll) };
             lock(tasks).spawn(self.shared.clone().supervise(child.clone(), process, last));
@@ -79,11 +107,12 @@ impl Supervisor {
         Ok(())
     }
 
-    /// It sets no deadline: each child bounds its own start, and [`Self::failure`] reports one that gives up.
-    pub async fn until_healthy(&self, children: &[Arc<Child>]) -> Result<()> {
+    /// It sets no deadline: each child bounds its own start, and [`Self::run`] ends if one gives up.
+    pub async fn until_healthy(&self, children: &[Arc<Child>], credentials: &Path) -> Result<()> {
         for child in children {
-            let channel = channel(&self.credentials, &child.identity, &[child.grpc.to_string()])?;
-            while check_health(channel.clone()).await.is_err() {
+            // The credentials may be renewed meanwhile.
+            let dial = || channel(&Credentials::load(credentials)?, &child.identity, &[child.grpc.to_string()]);
+            while check_health(dial()?).await.is_err() {
                 sleep(HEALTH_RETRY).await;
             }
         }
@@ -95,7 +124,7 @@ impl Supervisor {
     }
 
     /// Why a child could not start, if that ever happens.
-    pub async fn failure(&self) -> Error {
+    async fn failure(&self) -> Error {
         loop {
             if let Some(error) = lock(&self.shared.first_failure).take() {
                 return error;
@@ -104,7 +133,7 @@ impl Supervisor {
         }
     }
 
-    pub async fn stop(self) {
+    async fn stop(self) {
         for (phase, tasks) in [(Phase::StoppingNodes, self.nodes), (Phase::StoppingAll, self.services)] {
             self.shared.phase.send_replace(phase);
             tasks.into_inner().unwrap_or_else(PoisonError::into_inner).join_all().await;
@@ -114,8 +143,12 @@ impl Supervisor {
 }
 
 impl Shared {
+    fn pods(&self) -> Pods {
+        *lock(&self.pods)
+    }
+
     fn launch(self: &Arc<Self>, child: &Child) -> Result<tokio::process::Child> {
-        let mut process = child.spawn(&self.executable)?;
+        let mut process = child.spawn(&self.executable, self.pods())?;
         if let Some(output) = process.stdout.take() {
             tokio::spawn(self.clone().follow_output(child.name.clone(), output));
         }
@@ -150,16 +183,16 @@ impl Shared {
             let started = Instant::now();
             let status = tokio::select! {
                 status = process.wait() => status.ok(),
-                () = self.reached(last) => return child.stop(&mut process).await,
+                () = self.reached(last) => return child.stop(&mut process, self.pods()).await,
             };
             let why = explain(&child, status);
             if *self.phase.borrow() == Phase::Starting
                 && status.is_some_and(|status| status.code().is_some_and(|code| code != 0))
             {
-                lock(&self.first_failure).get_or_insert(anyhow!("{}: {why}", child.name));
+                lock(&self.first_failure).get_or_insert(anyhow!("{}: {why}", child.label()));
                 return self.failed.notify_one();
             }
-            welcome::warn(&format!("{} ended, and starts again: {why}", child.name));
+            warn(&format!("{} ended, and starts again: {why}", child.label()));
             quick_deaths = if started.elapsed() < STEADY { quick_deaths.saturating_add(1) } else { 0 };
             process = loop {
                 tokio::select! {
@@ -169,7 +202,7 @@ impl Shared {
                 }
                 match self.launch(&child) {
                     Ok(process) => break process,
-                    Err(error) => welcome::warn(&format!("{}: {error:#}", child.name)),
+                    Err(error) => warn(&format!("{}: {error:#}", child.label())),
                 }
                 quick_deaths = quick_deaths.saturating_add(1);
             };
@@ -191,6 +224,6 @@ fn explain(child: &Child, status: Option<ExitStatus>) -> String {
 /// A stale `cluster.json` is no reason to stop a cluster.
 fn report(result: Result<()>) {
     if let Err(error) = result {
-        welcome::warn(&format!("{error:#}"));
+        warn(&format!("{error:#}"));
     }
 }

@@ -2,10 +2,8 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
-
-use anyhow::Result;
 
 /// Starts the line with which a process says why it ends.
 pub const ERROR_PREFIX: &str = "error: ";
@@ -23,10 +21,10 @@ pub fn last_error(log: &Path) -> Option<String> {
 }
 
 /// Runs for ever.
-pub async fn keep_trimmed(folder: PathBuf) -> Result<()> {
+pub async fn keep_trimmed<T>(folder: &Path) -> T {
     loop {
         tokio::time::sleep(TRIM_PERIOD).await;
-        if let Err(error) = trim(&folder, MAX_BYTES) {
+        if let Err(error) = trim(folder, MAX_BYTES) {
             tracing::warn!(%error, folder = %folder.display(), "cannot trim the logs");
         }
     }

@@ -1,14 +1,12 @@
 //! `cluster.json`: the running processes, and the credentials that reach them.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use muster_rpc::credentials::{CA_FILE, CERTIFICATE_FILE, KEY_FILE};
 use muster_rpc::files;
 use serde::Serialize;
-
-use super::layout::Layout;
 
 #[derive(Serialize)]
 pub struct Roster {
@@ -35,9 +33,9 @@ pub struct Process {
 }
 
 impl Roster {
-    pub fn new(layout: &Layout) -> Self {
-        let [ca, cert, key] = [CA_FILE, CERTIFICATE_FILE, KEY_FILE].map(|name| layout.admin_dir().join(name));
-        Self { file: layout.dir.join("cluster.json"), tls: Tls { ca, cert, key }, processes: Vec::new() }
+    pub fn new(data_dir: &Path, credentials: &Path) -> Self {
+        let [ca, cert, key] = [CA_FILE, CERTIFICATE_FILE, KEY_FILE].map(|name| credentials.join(name));
+        Self { file: data_dir.join("cluster.json"), tls: Tls { ca, cert, key }, processes: Vec::new() }
     }
 
     /// Adds a process, in the place of its predecessor if it has one.

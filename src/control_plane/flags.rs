@@ -1,0 +1,30 @@
+//! The flags that `muster up` and `muster server` share.
+
+use muster_node_controller::RangeFlags;
+use muster_rpc::authority::LifetimeFlag;
+use muster_store::EtcdFlags;
+
+#[derive(Debug, clap::Args)]
+pub struct ControlPlaneFlags {
+    /// Another name or address under which clients reach the Kubernetes API
+    #[arg(long, value_name = "HOST")]
+    pub tls_san: Vec<String>,
+    /// How long a node may stay dead before its pods are deleted
+    #[arg(long, value_name = "DURATION", default_value = "5m")]
+    pub pod_eviction_timeout: humantime::Duration,
+    #[command(flatten)]
+    pub ranges: RangeFlags,
+    /// Ports that Services may take on every node
+    #[arg(long, value_name = "FIRST-LAST", default_value = "30000-32767", value_parser = port_range)]
+    pub service_node_port_range: String,
+    #[command(flatten)]
+    pub lifetime: LifetimeFlag,
+    #[command(flatten)]
+    pub etcd: EtcdFlags,
+}
+
+fn port_range(text: &str) -> Result<String, &'static str> {
+    let ends = text.split_once('-').and_then(|(first, last)| first.parse::<u16>().ok().zip(last.parse::<u16>().ok()));
+    let is_range = ends.is_some_and(|(first, last)| 0 < first && first <= last);
+    if is_range { Ok(text.into()) } else { Err("expected ports such as 30000-32767") }
+}

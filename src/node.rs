@@ -1,0 +1,108 @@
+//! A node's two processes, the kubelet and the proxy, and what the machine must have for them.
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::path::{PathBuf, absolute};
+
+use anyhow::{Context, Result, bail, ensure};
+use muster_kubelet::{RuntimeChoice, check_cri};
+use muster_objects::network::Ipv4Net;
+use muster_proxy::check_nftables;
+use serde::{Deserialize, Serialize};
+
+use crate::supervisor::Child;
+
+#[derive(Debug, clap::Args)]
+pub struct ImageFlags {
+    /// Image archive to import at start, as `docker save` writes it; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image_archive: Vec<PathBuf>,
+    /// Folder from which to import every image archive that is there or appears there
+    #[arg(long, value_name = "DIR")]
+    image_dir: Option<PathBuf>,
+}
+
+impl ImageFlags {
+    pub fn check(&self) -> Result<()> {
+        for archive in &self.image_archive {
+            let found = File::open(archive).and_then(|file| file.metadata());
+            let found = found.with_context(|| format!("--image-archive: cannot read {}", archive.display()))?;
+            ensure!(found.is_file(), "--image-archive: {} is not a file", archive.display());
+        }
+        if let Some(folder) = &self.image_dir {
+            fs::read_dir(folder).with_context(|| format!("--image-dir: cannot read {}", folder.display()))?;
+        }
+        Ok(())
+    }
+}
+
+/// What runs the pods, once `auto` is settled.
+pub enum Runtime {
+    Containers,
+    /// With the reason why there are no containers.
+    Processes(String),
+}
+
+impl Runtime {
+    pub fn settle(choice: RuntimeChoice) -> Result<Self> {
+        if choice == RuntimeChoice::Process {
+            return Ok(Self::Processes("as asked".into()));
+        }
+        match check_cri().and_then(|()| check_nftables()) {
+            Ok(()) => Ok(Self::Containers),
+            Err(why) if choice == RuntimeChoice::Auto => Ok(Self::Processes(why)),
+            Err(why) => bail!("--runtime cri: {why}"),
+        }
+    }
+
+    pub fn describe(&self) -> String {
+        match self {
+            Self::Containers => "Pods run in containers, through containerd.".into(),
+            Self::Processes(why) => {
+                format!("Pods run as plain processes on this machine, with no images and no isolation ({why}).")
+            }
+        }
+    }
+}
+
+/// What a node knows of its cluster.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Uplink {
+    pub store_addresses: Vec<String>,
+    pub renewal_address: String,
+    pub cluster_cidr: Ipv4Net,
+    /// Set if pods cannot reach the API themselves, so that the proxy relays to it.
+    #[serde(skip)]
+    pub relayed_api: Option<SocketAddr>,
+}
+
+/// Adds every flag but the credentials and the kubelet's folder.
+pub fn configure(
+    [kubelet, proxy]: &mut [Child; 2],
+    runtime: &Runtime,
+    images: &ImageFlags,
+    uplink: &Uplink,
+) -> Result<()> {
+    let (choice, mode) = match runtime {
+        Runtime::Containers => (RuntimeChoice::Cri, "nftables"),
+        Runtime::Processes(_) => (RuntimeChoice::Process, "userspace"),
+    };
+    kubelet.flag("--runtime", choice.to_string());
+    for archive in &images.image_archive {
+        kubelet.flag("--image-archive", absolute(archive)?);
+    }
+    if let Some(folder) = &images.image_dir {
+        kubelet.flag("--image-dir", absolute(folder)?);
+    }
+    proxy.flag("--mode", mode);
+    proxy.flag("--cluster-cidr", uplink.cluster_cidr.to_string());
+    if let Some(api) = uplink.relayed_api {
+        proxy.flag("--api-address", api.to_string());
+    }
+    for child in [kubelet, proxy] {
+        child.flag("--store", uplink.store_addresses.join(","));
+        child.flag("--renew-from", &uplink.renewal_address);
+    }
+    Ok(())
+}

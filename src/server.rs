@@ -1,0 +1,151 @@
+//! `muster server`: a control plane that other machines join.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use muster_node_controller::join_token;
+use muster_rpc::files::DirectoryLock;
+use tracing::level_filters::LevelFilter;
+
+use crate::console::{quoted, say};
+use crate::control_plane::{ControlPlane, ControlPlaneFlags, Places, ca_dir};
+use crate::join::{self, Applicant, NodeFlags};
+use crate::machine;
+use crate::node::Uplink;
+use crate::supervisor::{Home, Pods, Stop, Supervisor};
+
+const DEFAULT_DATA_DIR: &str = "/var/lib/muster/server";
+const TOKEN_TTL: Duration = Duration::from_hours(24);
+/// For the join of the server's own node, which waits only for an election.
+const OWN_JOIN_PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "A port of 0 is a free one. SIGTERM leaves this machine's pods running, and SIGUSR1 stops them."
+)]
+pub struct Args {
+    /// Folder for the objects, certificates, logs and kubeconfig
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
+    data_dir: PathBuf,
+    /// Address under which nodes and clients reach this machine [default: that of the default route's interface]
+    #[arg(long, value_name = "IP")]
+    advertise_address: Option<Ipv4Addr>,
+    /// Address to listen on, where that is not the advertised one
+    #[arg(long, value_name = "IP")]
+    bind_address: Option<Ipv4Addr>,
+    /// Port of the Kubernetes API
+    #[arg(long, value_name = "N", default_value_t = 6443)]
+    port: u16,
+    /// Port at which machines join
+    #[arg(long, value_name = "N", default_value_t = join::DEFAULT_PORT)]
+    join_port: u16,
+    /// Port of the store
+    #[arg(long, value_name = "N", default_value_t = 6445)]
+    store_port: u16,
+    /// Port of the node controller, at which nodes renew their certificates
+    #[arg(long, value_name = "N", default_value_t = 6446)]
+    node_controller_port: u16,
+    /// Port of the replication controller
+    #[arg(long, value_name = "N", default_value_t = 6447)]
+    replication_controller_port: u16,
+    /// Print the join command without a token, for an output that is logged
+    #[arg(long)]
+    hide_token: bool,
+    #[command(flatten)]
+    control_plane: ControlPlaneFlags,
+    /// Run a node on this machine too
+    #[arg(long)]
+    node: bool,
+    #[command(flatten, next_help_heading = "With --node")]
+    own_node: NodeFlags,
+}
+
+pub async fn run(args: Args, log_level: LevelFilter) -> Result<()> {
+    let stop = Stop::listen(Pods::Stay)?;
+    let ranges = &args.control_plane.ranges;
+    ranges.check()?;
+    let given = args.advertise_address.or(args.bind_address.filter(|address| !address.is_unspecified()));
+    let advertised = given.map_or_else(machine::default_address, Ok)?;
+    ensure!(!advertised.is_unspecified(), "--advertise-address: no machine can dial {advertised}");
+    ranges.check_machine(advertised)?;
+    let runtime = args.node.then(|| args.own_node.check()).transpose()?;
+
+    let _lock = DirectoryLock::take(&args.data_dir)?;
+    let home = Home::new(&args.data_dir, log_level)?;
+    let bound = args.bind_address.unwrap_or(advertised);
+    let at = |port| SocketAddr::from((bound, port));
+    let places = Places {
+        api: at(args.port),
+        store: at(args.store_port),
+        node_controller: at(args.node_controller_port),
+        replication_controller: at(args.replication_controller_port),
+        joining: Some((at(args.join_port), advertised.into())),
+    };
+    let own_address = args.own_node.node_ip.unwrap_or(if bound.is_unspecified() { advertised } else { bound });
+    let applicant = match runtime {
+        Some(runtime) => Some(Applicant::prepare(&args.own_node, runtime, home.dir.join("node"), own_address).await?),
+        None => None,
+    };
+    let plane = ControlPlane::prepare(&home, &args.control_plane, &places)?;
+    let join_address = plane.join_address.context("there is no join port")?.to_string();
+
+    let start = async |supervisor: &Supervisor| {
+        plane.start(supervisor, &[]).await?;
+        let token = join_token(&ca_dir(&home.dir), TOKEN_TTL)?;
+        if let Some(applicant) = applicant {
+            if applicant.needs_token().is_some() {
+                applicant.join(&join_address, &token.parse()?, OWN_JOIN_PATIENCE).await?;
+            }
+            // The ports and ranges may have changed since the join.
+            let uplink = Uplink {
+                store_addresses: vec![plane.store_address.to_string()],
+                renewal_address: plane.renewal_address.to_string(),
+                cluster_cidr: ranges.cluster_cidr,
+                relayed_api: advertised.is_loopback().then_some(plane.api),
+            };
+            applicant.start(&home, supervisor, &uplink).await?;
+        }
+        supervisor.restart_from_now_on();
+        announce(&args, &plane, &join_address, &token);
+        Ok(())
+    };
+    tokio::select! {
+        ended = Supervisor::run(&home, plane.roster(), stop, start) => ended,
+        never = plane.keep_certificates_fresh() => never,
+    }
+}
+
+fn announce(args: &Args, plane: &ControlPlane, join_address: &str, token: &str) {
+    let elsewhere = args.data_dir != Path::new(DEFAULT_DATA_DIR);
+    let place = if elsewhere { format!(" --data-dir {}", quoted(&args.data_dir)) } else { String::new() };
+    let token = if args.hide_token { "TOKEN" } else { token };
+    say(&format!(
+        "Muster serves the Kubernetes API at {}. Try:\n  kubectl --kubeconfig {} get nodes\n\n\
+         To add a machine, run this on it as root:\n  muster join https://{join_address} --token {token}\n\n\
+         A token lasts a day. `muster token{place}` makes one.",
+        plane.api_url(),
+        quoted(&plane.kubeconfig()),
+    ));
+}
+
+#[derive(Debug, clap::Args)]
+pub struct TokenArgs {
+    /// The server's folder
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
+    data_dir: PathBuf,
+    /// Folder that holds the cluster's ca.crt and ca.key [default: pki/ca in the server's folder]
+    #[arg(long, value_name = "DIR", conflicts_with = "data_dir")]
+    ca_dir: Option<PathBuf>,
+    /// How long the token can be used, for any number of machines
+    #[arg(long, value_name = "DURATION", default_value_t = TOKEN_TTL.into())]
+    ttl: humantime::Duration,
+}
+
+/// `muster token`
+pub fn print_token(args: TokenArgs) -> Result<()> {
+    use std::io::Write;
+    let token = join_token(&args.ca_dir.unwrap_or_else(|| ca_dir(&args.data_dir)), *args.ttl)?;
+    writeln!(std::io::stdout(), "{token}").context("cannot print the token")
+}
