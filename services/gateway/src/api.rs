@@ -21,6 +21,7 @@ use crate::query::Query;
 use crate::render::Renderer;
 use crate::reply::{self, Response};
 use crate::route::{self, Address, Document, Route};
+use crate::tunnel::Tunnels;
 use crate::{body, delete, discovery, list, logs, openapi, watch, write};
 
 /// For an answer, or the start of a stream. It is kube-apiserver's, which clients expect.
@@ -33,6 +34,7 @@ pub struct Api {
     store: Store,
     credentials: Credentials,
     bodies: body::Budget,
+    tunnels: Tunnels,
     /// Anyone may ask for readiness, so only one such question at a time reaches the store.
     readiness_turn: Mutex<()>,
 }
@@ -50,7 +52,13 @@ pub struct Call<'a> {
 
 impl Api {
     pub fn new(store: Store, credentials: Credentials) -> Self {
-        Self { store, credentials, bodies: body::Budget::default(), readiness_turn: Mutex::new(()) }
+        Self {
+            store,
+            credentials,
+            bodies: body::Budget::default(),
+            tunnels: Tunnels::default(),
+            readiness_turn: Mutex::new(()),
+        }
     }
 
     pub async fn answer(&self, caller: Option<Identity>, request: Request<impl RequestBody>) -> Response {
@@ -103,6 +111,10 @@ impl Api {
         let verb = address.verb(&head.method, query.flag("watch")).ok_or_else(|| method_not_allowed(&head.method))?;
         if address.part == Some(Part::Log) {
             return logs::read(&self.store, &self.credentials, caller, &address, &query).await;
+        }
+        if let Some(part) = address.part.filter(|part| part.is_tunnel()) {
+            self.store.authorize(caller.clone(), "create", address.target(), part.name()).await?;
+            return self.tunnels.open(&self.store, &self.credentials, &address, &query, head).await;
         }
         let form = Form::negotiate(header(&head.headers, ACCEPT), verb, address.part, &query)?;
         let call = Call {

@@ -1,7 +1,7 @@
 //! The registry's kinds as the HTTP API shows them: by API version, each with its verbs and parts.
 
 use muster_kinds::Kind;
-use muster_objects::well_known::NAMESPACES;
+use muster_objects::well_known::{NAMESPACES, PODS};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verb {
@@ -24,8 +24,11 @@ impl Verb {
 /// A subresource.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Part {
+    Attach,
     Binding,
+    Exec,
     Log,
+    PortForward,
     Scale,
     Status,
 }
@@ -33,15 +36,24 @@ pub enum Part {
 impl Part {
     pub fn name(self) -> &'static str {
         match self {
+            Self::Attach => "attach",
             Self::Binding => "binding",
+            Self::Exec => "exec",
             Self::Log => "log",
+            Self::PortForward => "portforward",
             Self::Scale => "scale",
             Self::Status => "status",
         }
     }
 
+    /// It is served as an upgraded connection to the pod.
+    pub fn is_tunnel(self) -> bool {
+        matches!(self, Self::Attach | Self::Exec | Self::PortForward)
+    }
+
     pub fn verbs(self) -> &'static [Verb] {
         match self {
+            Self::Attach | Self::Exec | Self::PortForward => &[Verb::Create, Verb::Get],
             Self::Binding => &[Verb::Create],
             Self::Log => &[Verb::Get],
             Self::Scale | Self::Status => &[Verb::Get, Verb::Patch, Verb::Update],
@@ -51,7 +63,10 @@ impl Part {
     /// The API version and kind of what this part reads and writes.
     pub fn object_type(self, of: &Kind) -> (&'static str, &'static str) {
         match self {
+            Self::Attach => ("v1", "PodAttachOptions"),
             Self::Binding => ("v1", "Binding"),
+            Self::Exec => ("v1", "PodExecOptions"),
+            Self::PortForward => ("v1", "PodPortForwardOptions"),
             Self::Scale => ("autoscaling/v1", "Scale"),
             Self::Log | Self::Status => (of.api_version, of.kind),
         }
@@ -90,7 +105,9 @@ pub fn verbs(kind: &Kind) -> &'static [Verb] {
 }
 
 pub fn parts(kind: &Kind) -> impl Iterator<Item = Part> {
-    [Part::Binding, Part::Log, Part::Scale, Part::Status].into_iter().filter(|part| match part {
+    let all = [Part::Attach, Part::Binding, Part::Exec, Part::Log, Part::PortForward, Part::Scale, Part::Status];
+    all.into_iter().filter(|part| match part {
+        Part::Attach | Part::Exec | Part::PortForward => kind.resource == PODS,
         Part::Scale => kind.has_scale,
         Part::Status => kind.has_status,
         Part::Binding | Part::Log => kind.extra_subresources.contains(&part.name()),

@@ -65,12 +65,13 @@ fn protocols() -> Builder<TokioExecutor> {
 async fn converse(connection: Connection, shared: Arc<(Builder<TokioExecutor>, Api)>) {
     let caller = connection.peer().cloned();
     let lifetime = if caller.is_some() { Duration::MAX } else { ANONYMOUS_LIFETIME };
-    let service = service_fn(|request| {
-        let (shared, caller) = (shared.clone(), caller.clone());
+    let for_requests = shared.clone();
+    let service = service_fn(move |request| {
+        let (shared, caller) = (for_requests.clone(), caller.clone());
         // Boxed, so that an idle connection does not hold room for the largest handler.
         Box::pin(async move { Ok::<_, Infallible>(shared.1.answer(caller, request).await) })
     });
-    let mut served = pin!(shared.0.serve_connection(TokioIo::new(connection), service));
+    let mut served = pin!(shared.0.serve_connection_with_upgrades(TokioIo::new(connection), service));
     match timeout(lifetime, &mut served).await {
         Ok(Ok(())) => {}
         Ok(Err(error)) => tracing::debug!(%error, "a connection failed"),

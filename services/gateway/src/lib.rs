@@ -9,6 +9,7 @@ mod catalog;
 mod delete;
 mod discovery;
 mod https;
+mod kubelets;
 mod list;
 mod logs;
 mod negotiate;
@@ -17,6 +18,7 @@ mod query;
 mod render;
 mod reply;
 mod route;
+mod tunnel;
 mod watch;
 mod write;
 

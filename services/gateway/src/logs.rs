@@ -1,22 +1,16 @@
 //! A pod's `log` route, relayed from the kubelet of its node.
 
-use std::collections::HashMap;
-use std::net::SocketAddr;
-
 use http::StatusCode;
 use jiff::Timestamp;
 use muster_control::Store;
-use muster_objects::well_known::{KUBELET_ADDRESS_ANNOTATION, NODES};
 use muster_objects::{ApiError, Cause};
-use muster_proto::v1::node_pod_service_client::NodePodServiceClient;
-use muster_proto::v1::{ReadLogsRequest, Subresource, Target};
+use muster_proto::v1::ReadLogsRequest;
 use muster_rpc::status::from_status;
 use muster_rpc::{Credentials, Identity};
-use serde::Deserialize;
 
 use crate::catalog::Part;
+use crate::kubelets::Kubelet;
 use crate::query::Query;
-use crate::render::read_stored;
 use crate::reply::{self, Response};
 use crate::route::Address;
 
@@ -30,19 +24,10 @@ pub async fn read(
 ) -> Result<Response, ApiError> {
     store.authorize(caller.clone(), "get", address.target(), Part::Log.name()).await?;
     let request = request(&address.namespace, &address.name, query, Timestamp::now())?;
-    let node = node_of(&store.get(address.target(), Subresource::Unspecified).await?.json)?;
-    if node.is_empty() {
+    let Some(mut kubelet) = Kubelet::of(address.target(), store, credentials).await? else {
         return Ok(reply::text(StatusCode::NO_CONTENT, ""));
-    }
-    let kubelet = kubelet_of(&node, &store.get(Target::new(NODES, "", &node), Subresource::Unspecified).await?.json)?;
-    let channel = muster_rpc::client::channel(credentials, &Identity::node(&node), &[kubelet.to_string()]);
-    let mut client = NodePodServiceClient::new(channel.map_err(ApiError::internal)?);
-    let mut pieces = match client.read_logs(request).await.map_err(from_status) {
-        Err(error) if error.is_transient() => {
-            return Err(ApiError::new(error.reason, format_args!("cannot read from the kubelet of {node:?}: {error}")));
-        }
-        opened => opened?.into_inner(),
     };
+    let mut pieces = kubelet.client.read_logs(request).await.map_err(|status| kubelet.failure(status))?.into_inner();
     // Awaited here, so that a refusal still gets a status of its own.
     let mut next = pieces.message().await.map_err(from_status)?;
     Ok(reply::streamed(reply::TEXT, async move |sink| {
@@ -86,42 +71,8 @@ fn request(namespace: &str, pod: &str, query: &Query, now: Timestamp) -> Result<
     })
 }
 
-/// Empty until the pod is placed.
-fn node_of(pod: &[u8]) -> Result<String, ApiError> {
-    #[derive(Deserialize)]
-    struct Pod {
-        spec: Spec,
-    }
-    #[derive(Deserialize)]
-    struct Spec {
-        #[serde(default, rename = "nodeName")]
-        node_name: String,
-    }
-    Ok(read_stored::<Pod>(pod)?.spec.node_name)
-}
-
-fn kubelet_of(name: &str, node: &[u8]) -> Result<SocketAddr, ApiError> {
-    #[derive(Deserialize)]
-    struct Node {
-        metadata: Metadata,
-    }
-    #[derive(Deserialize)]
-    struct Metadata {
-        #[serde(default)]
-        annotations: HashMap<String, String>,
-    }
-    let annotations = read_stored::<Node>(node)?.metadata.annotations;
-    annotations.get(KUBELET_ADDRESS_ANNOTATION).and_then(|address| address.parse().ok()).ok_or_else(|| {
-        ApiError::unavailable(format_args!(
-            "node {name:?} has no IP:PORT in its {KUBELET_ADDRESS_ANNOTATION} annotation"
-        ))
-    })
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn asked(query: &str) -> Result<ReadLogsRequest, ApiError> {
@@ -165,15 +116,5 @@ mod tests {
         ] {
             assert!(query.starts_with(&asked(query).unwrap_err().causes[0].field), "{query}");
         }
-    }
-
-    #[test]
-    fn only_an_ip_and_port_is_dialled() {
-        let kubelet = |address: &str| {
-            let node = json!({"metadata": {"annotations": {KUBELET_ADDRESS_ANNOTATION: address}}});
-            kubelet_of("n", node.to_string().as_bytes()).ok()
-        };
-        assert_eq!(kubelet("127.0.0.1:9"), Some(([127, 0, 0, 1], 9).into()));
-        assert_eq!(kubelet("localhost:9"), None);
     }
 }

@@ -76,7 +76,7 @@ fn describe(api_version: &str) -> Value {
             document.add(format!("{collection}{}", if is_of_one { "/{name}" } else { "" }), kind, None, *verb);
         }
         document.add(format!("/{prefix}/{plural}"), kind, None, Verb::List);
-        for part in catalog::parts(kind) {
+        for part in catalog::parts(kind).filter(|part| !part.is_tunnel()) {
             for verb in part.verbs() {
                 document.add(format!("{collection}/{{name}}/{}", part.name()), kind, Some(part), *verb);
             }

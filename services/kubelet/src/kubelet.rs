@@ -18,6 +18,7 @@ use crate::machine::capacity::Reservation;
 use crate::machine::network::{self, PodRange};
 use crate::machine::{Gauge, Machine, system};
 use crate::node::Node;
+use crate::pod_range::RangeKeeper;
 use crate::runtime::cri::{self, Cri, check_cri};
 use crate::runtime::process::Processes;
 use crate::runtime::{Runtime, Wakes};
@@ -41,9 +42,15 @@ pub struct Args {
     /// Image archive to import at start, as `docker save` or `ctr images export` writes it; may be repeated
     #[arg(long, value_name = "FILE")]
     image_archive: Vec<PathBuf>,
-    /// Addresses of this node's pods
-    #[arg(long, value_name = "CIDR", default_value = "10.244.0.0/24")]
-    pod_cidr: PodRange,
+    /// Folder whose image archives are imported, at start and whenever one appears
+    #[arg(long, value_name = "DIR")]
+    image_dir: Option<PathBuf>,
+    /// Addresses of this node's pods [default: the Node's spec.podCIDR, from the node controller]
+    #[arg(long, value_name = "CIDR")]
+    pod_cidr: Option<PodRange>,
+    /// File from which pods get the node's name servers and search paths [default: /etc/resolv.conf]
+    #[arg(long, value_name = "FILE")]
+    resolv_conf: Option<PathBuf>,
     /// Resources kept for the operating system, such as cpu=500m,memory=1Gi,ephemeral-storage=10Gi
     #[arg(long, value_name = "RESOURCE=QUANTITY,...")]
     system_reserved: Option<Reservation>,
@@ -101,6 +108,7 @@ pub async fn run(args: Args) -> Result<()> {
     let (credentials, server) = args.service.open()?;
     let identity = credentials.identity();
     let name = identity.node_name().with_context(|| format!("--credentials: {:?} is not a node", identity.user()))?;
+    args.check_paths()?;
     let uses_cri = args.uses_cri()?;
     let address = args.address(uses_cri)?;
     let store = Store::connect(&credentials, &args.store)?;
@@ -114,8 +122,9 @@ pub async fn run(args: Args) -> Result<()> {
             node: name,
             data_dir: &data_dir,
             socket,
-            pod_range: args.pod_cidr,
             image_archives: &args.image_archive,
+            image_dir: args.image_dir.as_deref(),
+            resolv_conf: args.resolv_conf.as_deref().unwrap_or(Path::new("/etc/resolv.conf")),
         };
         tokio::select! {
             opened = Cri::open(settings, wakes.clone(), log_changes.clone()) => Box::new(opened?),
@@ -125,29 +134,42 @@ pub async fn run(args: Args) -> Result<()> {
         tracing::warn!(
             "the process runtime runs each container's command on this machine, with no image and no isolation"
         );
-        Box::new(Processes::open(&data_dir, args.pod_cidr, wakes.clone())?)
+        Box::new(Processes::open(&data_dir, wakes.clone())?)
     };
+    let range = Some(RangeKeeper::new(&data_dir, args.pod_cidr));
     let gauge = Gauge::Machine { data_dir, max_pods: args.max_pods };
     let reservations = args.system_reserved.into_iter().chain(args.kube_reserved).collect();
     let agent = Agent::new(Machine::measure(name, address, system::describe(), gauge, reservations), runtime, store);
     tracing::info!(node = name, runtime = agent.runtime.version(), address = %server.address()?, "serving");
 
-    let node = Node { agent: agent.clone(), server, wakes, log_changes, labels: args.node_labels };
+    let node = Node { agent: agent.clone(), server, wakes, log_changes, labels: args.node_labels, range };
     tokio::select! {
         biased;
         _ = shut_down.recv() => {}
         () = leave => return Ok(()),
-        ended = node.run(()) => return ended,
+        ended = node.run(()) => {
+            // A node that fails leaves no containerd behind, unless pods depend on it.
+            if agent.runtime.pods().await.is_ok_and(|pods| pods.is_empty()) {
+                return ended.and(agent.runtime.shut_down().await);
+            }
+            return ended;
+        }
     }
     agent.shut_down().await.context("cannot stop every pod")
 }
 
 impl Args {
-    fn uses_cri(&self) -> Result<bool> {
-        for archive in &self.image_archive {
-            std::fs::File::open(archive)
-                .with_context(|| format!("--image-archive: cannot read {}", archive.display()))?;
+    fn check_paths(&self) -> Result<()> {
+        let archives = self.image_archive.iter().map(|file| ("--image-archive", file));
+        for (flag, file) in archives.chain(self.resolv_conf.iter().map(|file| ("--resolv-conf", file))) {
+            std::fs::File::open(file).with_context(|| format!("{flag}: cannot read {}", file.display()))?;
         }
+        self.image_dir.iter().try_for_each(|folder| {
+            std::fs::create_dir_all(folder).with_context(|| format!("--image-dir: cannot create {}", folder.display()))
+        })
+    }
+
+    fn uses_cri(&self) -> Result<bool> {
         Ok(match (self.runtime, &self.container_runtime_endpoint) {
             (RuntimeChoice::Process, Some(_)) => {
                 bail!("--container-runtime-endpoint cannot be used with --runtime process")

@@ -6,7 +6,8 @@
 //! | `pod` | The lifecycle rules, as pure functions |
 //! | `runtime` | The trait that carries out single steps, and its `cri`, `process` and `simulated` forms |
 //! | `agent` | The loop between the store, the rules and the runtime |
-//! | `server`, `registration` | The gRPC services, and the Node object |
+//! | `probes` | The checks of running containers |
+//! | `server`, `registration`, `pod_range` | The gRPC services, the Node object, and the addresses that it assigns |
 
 mod agent;
 mod builtin;
@@ -15,6 +16,8 @@ mod logs;
 mod machine;
 mod node;
 mod pod;
+mod pod_range;
+mod probes;
 mod registration;
 mod runtime;
 mod server;

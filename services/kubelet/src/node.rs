@@ -5,14 +5,19 @@ use std::time::Duration;
 
 use anyhow::Result;
 use muster_rpc::Server;
+use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use crate::agent::Agent;
 use crate::logs::Changes;
+use crate::pod_range::RangeKeeper;
 use crate::registration::Registration;
 use crate::runtime::Wakes;
 
 /// The first answer waits this long for the watch on the node's pods, so that a restart does not look like a lost link.
 const FIRST_LIST_PATIENCE: Duration = Duration::from_secs(1);
+/// It waits as long again for a new node's pod range, so that the node is Ready at its first probe.
+const RANGE_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Node {
     pub agent: Arc<Agent>,
@@ -21,13 +26,18 @@ pub struct Node {
     pub log_changes: Changes,
     /// Beside those that say what the node is.
     pub labels: Vec<(String, String)>,
+    /// Unset on a simulated node.
+    pub range: Option<RangeKeeper>,
 }
 
 impl Node {
     /// Runs until the server fails or the store refuses the node. `starting` is dropped once the store has been tried.
     pub async fn run(self, starting: impl Send) -> Result<()> {
-        let Self { agent, server, wakes, log_changes, labels: extra_labels } = self;
-        let (store, machine) = (&agent.store, &*agent.machine);
+        let Self { agent, server, wakes, log_changes, labels: extra_labels, mut range } = self;
+        let (store, machine, runtime) = (&agent.store, &*agent.machine, &*agent.runtime);
+        if let Some(range) = &mut range {
+            Box::pin(range.resume(runtime)).await?;
+        }
         machine.set_runtime_version(&agent.runtime.version());
         let mut address = server.address()?;
         if address.ip().is_unspecified() {
@@ -37,13 +47,18 @@ impl Node {
         labels.extend(extra_labels);
 
         let mut feed = agent.feed();
-        if let Ok(first) = tokio::time::timeout(FIRST_LIST_PATIENCE, feed.next()).await {
+        if let Ok(first) = timeout(FIRST_LIST_PATIENCE, feed.next()).await {
             agent.take_in(first);
         }
         drop(starting);
+        let equipped = &Notify::new();
+        let serving = async {
+            let _ = timeout(RANGE_PATIENCE, equipped.notified()).await;
+            crate::server::with_services(server, agent.clone(), log_changes).serve().await
+        };
         tokio::select! {
-            ended = crate::server::with_services(server, agent.clone(), log_changes).serve() => ended,
-            ended = Registration { store, machine, address, labels }.keep() => ended,
+            ended = serving => ended,
+            ended = Registration { store, machine, address, labels, runtime, range, equipped }.keep() => ended,
             ended = agent.follow(feed, wakes) => ended,
         }
     }

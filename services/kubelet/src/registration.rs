@@ -1,4 +1,5 @@
-//! Creates the Node, and keeps on it the address at which its kubelet answers. Its status is the node controller's.
+//! Creates the Node, keeps on it the address at which its kubelet answers, and learns the pod range from it. Its status
+//! is the node controller's.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -6,13 +7,16 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use muster_control::{Feed, Store, Update, writes};
-use muster_objects::well_known::{KUBELET_ADDRESS_ANNOTATION, NODES};
+use muster_objects::well_known::{KUBELET_ADDRESS_ANNOTATION, NODES, SIMULATED_ANNOTATION};
 use muster_objects::{Labels, Reason};
 use muster_proto::v1::{Collection, Target, Write};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio::sync::Notify;
 
 use crate::machine::Machine;
+use crate::pod_range::RangeKeeper;
+use crate::runtime::Runtime;
 
 /// Two kubelets that were given one name take the annotation from each other, and must do so slowly.
 const REPAIR_PAUSE: Duration = Duration::from_secs(1);
@@ -20,6 +24,14 @@ const REPAIR_PAUSE: Duration = Duration::from_secs(1);
 #[derive(Deserialize)]
 struct Node {
     metadata: Metadata,
+    #[serde(default)]
+    spec: Spec,
+}
+
+#[derive(Default, Deserialize)]
+struct Spec {
+    #[serde(default, rename = "podCIDR")]
+    pod_range: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -34,15 +46,23 @@ pub struct Registration<'a> {
     pub machine: &'a Machine,
     pub address: SocketAddr,
     pub labels: BTreeMap<String, String>,
+    pub runtime: &'a dyn Runtime,
+    /// Unset on a simulated node.
+    pub range: Option<RangeKeeper>,
+    /// Told once the runtime has its range.
+    pub equipped: &'a Notify,
 }
 
 impl Registration<'_> {
-    /// Ends only if the store refuses the node.
-    pub async fn keep(self) -> Result<()> {
+    /// Ends only if the store refuses the node, or its range cannot be used.
+    pub async fn keep(mut self) -> Result<()> {
         let (name, mut is_registered) = (&self.machine.name, false);
         let collection = Collection { field_selector: format!("metadata.name={name}"), ..Collection::all(NODES) };
         let mut feed = Feed::<Node>::new(self.store, collection, |object| serde_json::from_slice(&object.json));
         loop {
+            if self.range.as_ref().is_none_or(RangeKeeper::has_range) {
+                self.equipped.notify_one();
+            }
             let node = match feed.next().await {
                 Update::Listed { objects, .. } => objects.into_values().next(),
                 Update::Changed { mut changes, .. } if !changes.is_empty() => changes.pop().and_then(|(_, node)| node),
@@ -51,6 +71,9 @@ impl Registration<'_> {
                 }
                 Update::Changed { .. } | Update::Interrupted(_) => continue,
             };
+            if let Some((range, node)) = self.range.as_mut().zip(node.as_ref()) {
+                Box::pin(range.follow(self.runtime, &node.spec.pod_range)).await?;
+            }
             match node {
                 None if is_registered => {
                     tracing::warn!(node = name, "the Node was deleted: restart the kubelet to register again")
@@ -65,9 +88,10 @@ impl Registration<'_> {
     async fn register(&self, existing: Option<Node>) -> Result<bool> {
         let has_labels =
             |node: &Node| self.labels.iter().all(|(key, value)| node.metadata.labels.get(key) == Some(value));
+        let has_range = |node: &Node| !node.spec.pod_range.is_empty() || self.spec() == json!({});
         let write = match existing {
-            Some(node) if self.is_announced(&node) && has_labels(&node) => return Ok(true),
-            Some(_) => self.patch(&self.labels),
+            Some(node) if self.is_announced(&node) && has_labels(&node) && has_range(&node) => return Ok(true),
+            Some(_) => self.patch(&self.labels, self.spec()),
             None => self.creation(),
         };
         match self.store.write(&[write]).await.pop().map(|outcome| outcome.result) {
@@ -80,8 +104,10 @@ impl Registration<'_> {
     /// Labels are left as the user has edited them.
     async fn repair(&self, node: &Node) {
         if !self.is_announced(node) {
-            if let Some(Err(error)) =
-                Box::pin(self.store.write(&[self.patch(&BTreeMap::new())])).await.pop().map(|outcome| outcome.result)
+            if let Some(Err(error)) = Box::pin(self.store.write(&[self.patch(&BTreeMap::new(), json!({}))]))
+                .await
+                .pop()
+                .map(|outcome| outcome.result)
             {
                 tracing::warn!(%error, "cannot restore the kubelet's address on its Node");
             }
@@ -89,12 +115,22 @@ impl Registration<'_> {
         }
     }
 
-    fn is_announced(&self, node: &Node) -> bool {
-        node.metadata.annotations.get(KUBELET_ADDRESS_ANNOTATION) == Some(&self.address.to_string())
+    fn annotations(&self) -> BTreeMap<&'static str, String> {
+        let simulated = self.runtime.is_simulated().then(|| (SIMULATED_ANNOTATION, "true".into()));
+        simulated.into_iter().chain([(KUBELET_ADDRESS_ANNOTATION, self.address.to_string())]).collect()
     }
 
-    fn patch(&self, labels: &BTreeMap<String, String>) -> Write {
-        let patch = json!({"metadata": {"labels": labels, "annotations": {KUBELET_ADDRESS_ANNOTATION: self.address}}});
+    fn spec(&self) -> Value {
+        let given = self.range.as_ref().and_then(|range| range.given).map(|range| range.to_string());
+        given.map_or(json!({}), |range| json!({"podCIDR": range, "podCIDRs": [range]}))
+    }
+
+    fn is_announced(&self, node: &Node) -> bool {
+        self.annotations().iter().all(|(key, value)| node.metadata.annotations.get(key) == Some(value))
+    }
+
+    fn patch(&self, labels: &BTreeMap<String, String>, spec: Value) -> Write {
+        let patch = json!({"metadata": {"labels": labels, "annotations": self.annotations()}, "spec": spec});
         writes::merge_patch(Target::new(NODES, "", &self.machine.name), &patch)
     }
 
@@ -107,7 +143,8 @@ impl Registration<'_> {
         let node = json!({
             "apiVersion": "v1",
             "kind": "Node",
-            "metadata": {"name": info.name, "labels": self.labels, "annotations": {KUBELET_ADDRESS_ANNOTATION: self.address}},
+            "metadata": {"name": info.name, "labels": self.labels, "annotations": self.annotations()},
+            "spec": self.spec(),
             "status": {
                 "capacity": info.capacity,
                 "allocatable": info.allocatable,

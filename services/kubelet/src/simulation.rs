@@ -79,5 +79,12 @@ fn node(args: &SimulatedArgs, authority: &Authority, number: u32) -> Result<Node
     let machine = Machine::measure(&name, address, system, Gauge::Fixed(capacity), Vec::new());
     let runtime = Simulated::new(PodRange::around(Ipv4Addr::from_bits(FIRST_POD_RANGE.to_bits() + (number << 8))));
     let agent = Agent::new(machine, Box::new(runtime), Store::connect(&credentials, &args.store)?);
-    Ok(Node { agent, server, wakes: Wakes::default(), log_changes: Changes::default(), labels: Vec::new() })
+    Ok(Node {
+        agent,
+        server,
+        wakes: Wakes::default(),
+        log_changes: Changes::default(),
+        labels: Vec::new(),
+        range: None,
+    })
 }

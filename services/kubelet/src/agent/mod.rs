@@ -4,6 +4,7 @@
 //! Each pod has its own worker, so none delays another, and a worker ends once its pod is settled.
 
 mod outbox;
+mod probers;
 mod report;
 mod roster;
 mod steps;
@@ -15,13 +16,14 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::future::{join_all, try_join_all};
 use k8s_openapi::api::core::v1::Pod;
-use muster_control::{Backoff, Feed, Recorder, Store, Update, writes};
+use muster_control::{Backoff, Feed, Recorder, Severity, Store, Subject, Update, writes};
 use muster_objects::well_known::PODS;
 use muster_objects::{ApiError, Key};
 use muster_proto::v1::{Collection, Subresource};
 use tokio::time::Instant;
 
 use self::outbox::Outbox;
+use self::probers::Probers;
 pub use self::roster::Entry;
 use self::roster::Roster;
 use self::worker::Worker;
@@ -42,6 +44,7 @@ pub struct Agent {
     pub store: Store,
     outbox: Outbox,
     events: Option<Recorder>,
+    probers: Probers,
     roster: Mutex<Roster>,
     unlinked_since: Mutex<Option<Instant>>,
 }
@@ -52,6 +55,7 @@ impl Agent {
         Arc::new(Self {
             events: is_real.then(|| Recorder::start(&store, "kubelet", &machine.name)),
             outbox: Outbox::start(&store),
+            probers: Probers::default(),
             roster: Roster::new(is_real).into(),
             unlinked_since: Some(Instant::now()).into(),
             machine: Arc::new(machine),
@@ -110,6 +114,7 @@ impl Agent {
     /// Stops every pod and undoes the runtime's set-up. The store is told nothing, so the next start runs them again.
     pub async fn shut_down(&self) -> Result<()> {
         lock(&self.roster).halt();
+        self.probers.halt();
         let mut cleared = Ok(());
         for sweep in 0..SHUTDOWN_SWEEPS {
             tokio::time::sleep(RETRY.delay(sweep.saturating_sub(1))).await;
@@ -126,6 +131,14 @@ impl Agent {
             };
         }
         self.runtime.shut_down().await.and(cleared)
+    }
+
+    /// `container` is empty for an event about the whole pod.
+    fn event(&self, pod: &Subject, container: &str, severity: Severity, reason: &'static str, message: String) {
+        if let Some(events) = &self.events {
+            let field_path = (!container.is_empty()).then(|| format!("spec.containers{{{container}}}"));
+            events.record(Subject { field_path, ..pod.clone() }, severity, reason, message);
+        }
     }
 
     fn wake(self: &Arc<Self>, woken: Woken) {

@@ -13,6 +13,7 @@ use super::worker::{Job, Worker};
 use crate::pod::environment::{Resolved, Surroundings};
 use crate::pod::memory::{PULL_FAILED, Pull, Setback};
 use crate::pod::plan::{Step, needs_pull};
+use crate::pod::probe::Kind;
 use crate::pod::spec::{PodExt, image_of};
 use crate::runtime::{Fault, Image, Launch, Observed, Sandbox};
 use crate::support::until;
@@ -43,7 +44,13 @@ impl Worker {
                 }
                 return;
             }
-            Step::Stop { id, container, kill_at, to_replace } => return self.stop(id, &container, kill_at, to_replace),
+            Step::Stop { id, container, kill_at, to_replace, failed } => {
+                if !self.stops.contains_key(&id) {
+                    self.announce_stop(&container, to_replace, failed);
+                }
+                self.memory.replaced.extend(to_replace.then(|| id.clone()));
+                return self.stop(id, kill_at);
+            }
             Step::StopSandbox { id } => {
                 agent.runtime.stop_sandbox(&uid, &id).await.map(|()| self.memory.released.extend([id]))
             }
@@ -135,6 +142,23 @@ impl Worker {
         Ok(None)
     }
 
+    /// An image that has been imported meanwhile ends the wait for its pull.
+    pub async fn notice_new_images(&mut self, pod: &Pod) -> Result<()> {
+        let agent = self.agent.clone();
+        let Some(images) = agent.runtime.images().filter(|images| images.arrivals() != self.image_arrivals) else {
+            return Ok(());
+        };
+        let arrivals = images.arrivals();
+        for (_, container) in pod.containers() {
+            if self.memory.awaits_image(container) && images.find(image_of(container)).await?.is_some() {
+                self.pulls.remove(&container.name).inspect(|pull| pull.abort());
+                self.memory.start_afresh(container);
+            }
+        }
+        self.image_arrivals = arrivals;
+        Ok(())
+    }
+
     pub fn pulled(&mut self, container: &str, image: &str, result: Result<Duration>) {
         let Some(start) = self.memory.pulling(container, image) else { return };
         match result {
@@ -155,22 +179,18 @@ impl Worker {
         }
     }
 
+    fn announce_stop(&self, container: &str, to_replace: bool, failed: Option<Kind>) {
+        let message = match (failed, to_replace) {
+            (Some(kind), true) => format!("Container {container} failed {kind} probe, will be restarted"),
+            (Some(kind), false) => format!("Container {container} failed {kind} probe"),
+            (None, true) => format!("Container {container} definition changed, will be restarted"),
+            (None, false) => format!("Stopping container {container}"),
+        };
+        self.event(container, Normal, "Killing", format_args!("{message}"));
+    }
+
     /// A stop that is under way is joined by another only if the grace period has been shortened.
-    fn stop(&mut self, id: String, container: &str, kill_at: Timestamp, to_replace: bool) {
-        if to_replace {
-            self.memory.replaced.insert(id.clone());
-        }
-        if !self.stops.contains_key(&id) {
-            match to_replace {
-                true => self.event(
-                    container,
-                    Normal,
-                    "Killing",
-                    format_args!("Container {container} definition changed, will be restarted"),
-                ),
-                false => self.event(container, Normal, "Killing", format_args!("Stopping container {container}")),
-            }
-        }
+    fn stop(&mut self, id: String, kill_at: Timestamp) {
         let stopping = self.stops.entry(id.clone()).or_default();
         if stopping.kill_at.is_some_and(|planned| planned <= kill_at) {
             return;

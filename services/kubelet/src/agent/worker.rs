@@ -33,6 +33,8 @@ pub struct Worker {
     pub jobs: JoinSet<Job>,
     /// By container.
     pub pulls: HashMap<String, AbortHandle>,
+    /// The runtime's count, when this pod last looked for its images.
+    pub image_arrivals: u64,
     /// By run.
     pub stops: HashMap<String, Stopping>,
     /// Set on real nodes, once the object has been read.
@@ -70,6 +72,7 @@ impl Worker {
             reporting,
             jobs,
             pulls: HashMap::new(),
+            image_arrivals: 0,
             stops: HashMap::new(),
             subject: None,
             last_steps: None,
@@ -126,6 +129,7 @@ impl Worker {
         loop {
             let Some(wanted) = lock(&self.agent.roster).take_news(&self.uid) else {
                 self.jobs = JoinSet::new();
+                self.agent.probers.forget(&self.uid);
                 self.agent.clear_away(&self.uid).await?;
                 return self.agent.runtime.forget(&self.uid).await.map(|()| Next::Retire);
             };
@@ -145,9 +149,13 @@ impl Worker {
         if self.subject.is_none() && self.agent.events.is_some() {
             self.subject = Some(Subject::new("Pod", &Key::new(pod.namespace(), pod.name()), &self.uid));
         }
+        self.notice_new_images(pod).await?;
         let seen = self.agent.runtime.observe(&self.uid, Some(pod)).await?;
         if let Some(sandbox) = seen.ready_sandbox() {
             self.memory.address.clone_from(&sandbox.address);
+        }
+        if let Some(subject) = &self.subject {
+            self.memory.verdicts = self.agent.follow_probes(&self.uid, subject, pod, &seen);
         }
         let (bar, now) = (wanted.rejection.clone().or_else(|| self.unsupported(pod)), Timestamp::now());
         let plan = Situation::new(pod, &seen, &self.memory, bar.as_ref(), now).plan();
@@ -179,8 +187,7 @@ impl Worker {
     fn unsupported(&self, pod: &Pod) -> Option<Bar> {
         let fields = self.agent.runtime.unsupported(pod);
         (!fields.is_empty()).then(|| {
-            let version = self.agent.runtime.version();
-            let runtime = version.split("://").next().unwrap_or_default();
+            let runtime = self.agent.runtime.name();
             let why = format!("this node (runtime: {runtime}) cannot honour {}", fields.join(", "));
             Bar::Unsupported(Fault::new(Fault::CONFIG, why))
         })
@@ -198,9 +205,8 @@ impl Worker {
 
     /// `container` is empty for an event about the whole pod.
     pub fn event(&self, container: &str, severity: Severity, reason: &'static str, message: std::fmt::Arguments) {
-        if let Some((events, subject)) = self.agent.events.as_ref().zip(self.subject.clone()) {
-            let field_path = (!container.is_empty()).then(|| format!("spec.containers{{{container}}}"));
-            events.record(Subject { field_path, ..subject }, severity, reason, message.to_string());
+        if let Some(subject) = &self.subject {
+            self.agent.event(subject, container, severity, reason, message.to_string());
         }
     }
 }

@@ -31,6 +31,9 @@ pub enum Builtin {
     Shim {
         /// The run's folder
         folder: PathBuf,
+        /// Only run this, in the same surroundings
+        #[arg(last = true)]
+        instead: Vec<String>,
     },
 }
 
@@ -40,9 +43,13 @@ pub fn run_builtin(builtin: Builtin) -> Result<()> {
     match builtin {
         Builtin::Pause => runtime()?.block_on(pause()),
         Builtin::Hello { listen } => runtime()?.block_on(hello::serve(listen)),
-        Builtin::Shim { folder } => {
+        Builtin::Shim { folder, instead } => {
             shim::close_inherited_descriptors()?;
-            runtime()?.block_on(shim::run(&folder))
+            if instead.is_empty() {
+                runtime()?.block_on(shim::run(&folder))
+            } else {
+                shim::replace_with(&folder, &instead)
+            }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! A node's facts: measured before the first answer, and afterwards served from memory.
 
+pub mod bridge;
 pub mod capacity;
 mod cgroup;
 pub mod mounts;

@@ -1,24 +1,27 @@
 //! This machine's addresses and interfaces, and ranges of pod addresses.
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::os::fd::AsRawFd;
 use std::str::FromStr;
-use std::{fmt, fs, io};
+use std::{fmt, fs};
 
 use anyhow::{Context, Result};
-use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 
 /// The addresses of one node's pods.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PodRange {
     pub first: Ipv4Addr,
-    prefix: u8,
+    pub prefix: u8,
 }
 
 impl PodRange {
     /// The /24 that holds an address.
     pub fn around(address: Ipv4Addr) -> Self {
         Self { first: Ipv4Addr::from_bits(address.to_bits() & !0xff), prefix: 24 }
+    }
+
+    /// The node's own address in it, where pods find their gateway and their name server.
+    pub fn gateway(self) -> Ipv4Addr {
+        Ipv4Addr::from_bits(self.first.to_bits() + 1)
     }
 
     pub fn contains(self, address: Ipv4Addr) -> bool {
@@ -93,27 +96,6 @@ fn default_interface(routes: &str) -> Option<&str> {
         _ => None,
     });
     defaults.min().map(|(_, interface)| interface)
-}
-
-/// Deletes an interface if it exists. It is one netlink message, which spares nodes the need for `ip`.
-pub fn delete_interface(name: &str) -> io::Result<()> {
-    use nix::libc::{NLM_F_ACK, NLM_F_REQUEST, RTM_DELLINK};
-    let Ok(index) = nix::net::if_::if_nametoindex(name) else { return Ok(()) };
-    // A 16-byte `nlmsghdr`, then an `ifinfomsg`.
-    let mut request = [0; 32];
-    request[..4].copy_from_slice(&32_u32.to_ne_bytes());
-    request[4..6].copy_from_slice(&RTM_DELLINK.to_ne_bytes());
-    request[6..8].copy_from_slice(&((NLM_F_REQUEST | NLM_F_ACK) as u16).to_ne_bytes());
-    request[20..24].copy_from_slice(&index.to_ne_bytes());
-    let kernel =
-        socket::socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkRoute)?;
-    socket::send(kernel.as_raw_fd(), &request, MsgFlags::empty())?;
-    let mut reply = [0; 128];
-    socket::recv(kernel.as_raw_fd(), &mut reply, MsgFlags::MSG_DONTWAIT)?;
-    match i32::from_ne_bytes([reply[16], reply[17], reply[18], reply[19]]) {
-        0 => Ok(()),
-        code => Err(io::Error::from_raw_os_error(-code)),
-    }
 }
 
 #[cfg(test)]

@@ -93,6 +93,14 @@ impl Surroundings<'_> {
     }
 }
 
+/// For a probe's command, which as in Kubernetes sees only the variables that have a literal value.
+pub fn expand_literals(words: &[String], container: &Container) -> Result<Vec<String>, String> {
+    let literals = container.env.iter().flatten().rev();
+    let env: Vec<_> = literals.map(|each| (each.name.clone(), each.value.clone().unwrap_or_default())).collect();
+    let mut room = MAX_TOTAL_BYTES;
+    words.iter().map(|word| expand(word, &env, &mut room)).collect()
+}
+
 /// Replaces each `$(NAME)` that names a variable. `$$` is a dollar sign, and anything else stays as it is.
 fn expand(mut text: &str, env: &[(String, String)], room: &mut usize) -> Result<String, String> {
     let mut expanded = String::new();

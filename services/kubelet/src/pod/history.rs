@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, ContainerStateTerminated, Pod};
 
 use super::memory::Memory;
+use super::probe::Verdict;
 use super::spec::{PodExt, Role, image_of};
 use crate::runtime::{Exit, Observed, Run, State};
 use crate::support::after;
@@ -29,6 +30,8 @@ pub struct Track<'a> {
     pub previous: Option<Run>,
     /// It is not running, and its restart policy wants it to.
     pub wants_run: bool,
+    /// On its latest run.
+    pub verdict: Verdict,
 }
 
 /// One for each container, in the order in which they start.
@@ -46,7 +49,8 @@ pub fn tracks<'a>(pod: &'a Pod, seen: &Observed, memory: &Memory) -> Vec<Track<'
         runs.sort_by_key(|run| (run.may_be_running(), run.attempt));
         let (latest, previous) = (runs.pop(), runs.pop());
         let wants_run = latest.as_ref().is_none_or(|run| restarts(pod, role, run, memory));
-        Track { role, spec, latest, previous, wants_run }
+        let verdict = latest.as_ref().and_then(|run| memory.verdicts.get(&run.id).copied()).unwrap_or(Verdict::PASSED);
+        Track { role, spec, latest, previous, wants_run, verdict }
     };
     pod.containers().map(track).collect()
 }

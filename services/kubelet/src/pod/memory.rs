@@ -7,11 +7,13 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Container;
 
+use super::probe::Verdict;
 use super::spec::image_of;
 use crate::runtime::Fault;
 use crate::support::after;
 
 pub const PULL_FAILED: &str = "ErrImagePull";
+pub const NEVER_PULLED: &str = "ErrImageNeverPull";
 /// Registries are shared and rate-limited, so pulls back off as in Kubernetes: from 10 seconds to 5 minutes.
 const PULL_BACK_OFF: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(300));
 /// Other faults are local, cheap to retry and often brief.
@@ -23,8 +25,10 @@ const PULL_FAILURE_SHOWN: Duration = Duration::from_secs(5);
 pub struct Memory {
     /// When a pod that is ending runs out of grace.
     pub kill_at: Option<Timestamp>,
-    /// Runs that were stopped to make way for another image.
+    /// Runs that were stopped to make way for another: for a changed image, or a failed probe.
     pub replaced: HashSet<String>,
+    /// Of the runs that are probed.
+    pub verdicts: HashMap<String, Verdict>,
     /// Sandboxes that have been stopped.
     pub released: HashSet<String>,
     /// The pod's address, which a short pod gives back before its first status is written.
@@ -86,6 +90,18 @@ impl Memory {
             );
         }
         self.starts.entry(container.name.clone()).or_default()
+    }
+
+    /// Forgets that a container's image could not be had, so that its start comes at once.
+    pub fn start_afresh(&mut self, container: &Container) {
+        self.starts.remove(&container.name);
+    }
+
+    /// Whether the image's presence is all that the container's start lacks.
+    pub fn awaits_image(&self, container: &Container) -> bool {
+        let is_missing = |setback: &Setback| matches!(setback.fault.reason, PULL_FAILED | NEVER_PULLED);
+        let awaits = |start: &Start| start.pull == Pull::UnderWay || start.setback.as_ref().is_some_and(is_missing);
+        container.image_pull_policy.as_deref() != Some("Always") && self.starts.get(&container.name).is_some_and(awaits)
     }
 
     /// The start that waits for this pull, if one still does.

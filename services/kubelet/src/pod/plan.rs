@@ -7,7 +7,8 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use muster_objects::pod::Phase;
 
 use super::history::{self, Track};
-use super::memory::{Memory, Pull};
+use super::memory::{Memory, NEVER_PULLED, Pull};
+use super::probe::Kind;
 use super::spec::{self, PodExt, Role, image_of};
 use crate::runtime::{Fault, Observed, Run, Sandbox, State};
 use crate::support::after;
@@ -56,6 +57,8 @@ pub enum Step {
         container: String,
         kill_at: Timestamp,
         to_replace: bool,
+        /// The probe that it failed, if that is the reason.
+        failed: Option<Kind>,
     },
     Remove {
         id: String,
@@ -167,6 +170,8 @@ impl<'a> Situation<'a> {
             let stray = track.is_none() || sandbox.is_none_or(|sandbox| sandbox.id != run.sandbox);
             if outdated || stray || run.state == State::Unknown {
                 plan.steps.push(stop(run, kill_at, outdated));
+            } else if let Some((track, kind)) = track.and_then(|track| Some((track, track.verdict.failed?))) {
+                plan.steps.push(self.stop_unhealthy(track, run, kind));
             }
         }
         let occupied = |each: &Sandbox| self.seen.runs.iter().any(|run| run.sandbox == each.id && run.may_be_running());
@@ -176,6 +181,18 @@ impl<'a> Situation<'a> {
             Some(sandbox) => self.start_containers(plan, &sandbox.id),
             None if plan.steps.is_empty() => self.start_sandbox(plan),
             None => {}
+        }
+    }
+
+    /// Even if it then exits with zero it has failed, and runs again unless it is never to.
+    fn stop_unhealthy(&self, track: &Track, run: &Run, kind: Kind) -> Step {
+        let own_grace = kind.of(track.spec).and_then(|probe| probe.termination_grace_period_seconds);
+        Step::Stop {
+            id: run.id.clone(),
+            container: run.container.clone(),
+            kill_at: after(self.now, spec::grace_of(own_grace.or(self.pod.spec().termination_grace_period_seconds))),
+            to_replace: track.role == Role::Sidecar || self.pod.spec().restart_policy.as_deref() != Some("Never"),
+            failed: Some(kind),
         }
     }
 
@@ -208,7 +225,10 @@ impl<'a> Situation<'a> {
                     continue;
                 }
                 Role::Init => (!track.may_be_running(), true),
-                Role::Sidecar => (track.wants_run, !(passed || (track.may_be_running() && track.ran_in(sandbox)))),
+                Role::Sidecar => {
+                    let is_up = track.may_be_running() && track.ran_in(sandbox) && track.verdict.started;
+                    (track.wants_run, !(passed || is_up))
+                }
                 Role::Main => (track.wants_run, false),
             };
             if due {
@@ -257,7 +277,7 @@ impl<'a> Situation<'a> {
 }
 
 fn stop(run: &Run, kill_at: Timestamp, to_replace: bool) -> Step {
-    Step::Stop { id: run.id.clone(), container: run.container.clone(), kill_at, to_replace }
+    Step::Stop { id: run.id.clone(), container: run.container.clone(), kill_at, to_replace, failed: None }
 }
 
 /// Whether a container's image must be pulled before it starts, or why it cannot start at all.
@@ -270,7 +290,7 @@ pub fn needs_pull(container: &Container, is_present: bool, pull: Pull) -> Result
         )),
         Some("Never") if !is_present => {
             let message = format!("Container image {image:?} is not present with pull policy of Never");
-            Err(Fault::new("ErrImageNeverPull", message))
+            Err(Fault::new(NEVER_PULLED, message))
         }
         Some("Always") if pull != Pull::Done => Ok(true),
         _ => Ok(!is_present),

@@ -82,7 +82,10 @@ impl PodExt for Pod {
 
 /// How long a container gets between SIGTERM and SIGKILL.
 pub fn grace(pod: &Pod) -> Duration {
-    let seconds = pod.metadata.deletion_grace_period_seconds.or(pod.spec().termination_grace_period_seconds);
+    grace_of(pod.metadata.deletion_grace_period_seconds.or(pod.spec().termination_grace_period_seconds))
+}
+
+pub fn grace_of(seconds: Option<i64>) -> Duration {
     Duration::from_secs(seconds.unwrap_or(DEFAULT_GRACE_SECONDS).clamp(0, MAX_GRACE_SECONDS).unsigned_abs())
         .max(MIN_GRACE)
 }

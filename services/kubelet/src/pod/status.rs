@@ -96,15 +96,15 @@ impl Situation<'_> {
             Some(run) if !is_waiting => (state_of(run), track.previous.as_ref()),
             _ => (self.waiting(track), latest),
         };
-        let running = latest.is_some_and(|run| run.state == State::Running);
+        let started = latest.is_some_and(|run| run.state == State::Running) && track.verdict.started;
         ContainerStatus {
             name: track.spec.name.clone(),
             image: latest.map_or(image_of(track.spec), |run| &run.image).into(),
             image_id: latest.map(|run| run.image_id.clone()).unwrap_or_default(),
             container_id: latest.map(|run| run.id.clone()),
             restart_count: latest.map_or(0, |run| run.attempt.try_into().unwrap_or(i32::MAX)),
-            ready: if track.role == Role::Init { track.exit_code() == Some(0) } else { running },
-            started: Some(running),
+            ready: if track.role == Role::Init { track.exit_code() == Some(0) } else { started && track.verdict.ready },
+            started: Some(started),
             state: Some(state),
             last_state: Some(last.map(state_of).unwrap_or_default()),
             ..ContainerStatus::default()

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::memory::{Memory, PULL_FAILED, Pull, Setback};
 use super::plan::{Bar, Plan, Situation, Step, needs_pull};
+use super::probe::{Kind, Verdict};
 use super::spec::PodExt;
 use crate::runtime::{Exit, Fault, Image, Launch, Observed, Run, Sandbox, State};
 use crate::support::after;
@@ -132,6 +133,12 @@ impl World {
         self.settle()
     }
 
+    fn judge(&mut self, container: &str, verdict: Verdict) -> Plan {
+        let run = self.seen.runs.iter().find(|run| run.container == container && run.may_be_running()).unwrap();
+        self.memory.verdicts.insert(run.id.clone(), verdict);
+        self.settle()
+    }
+
     fn reboot(&mut self) -> Plan {
         (self.seen, self.memory) = Default::default();
         self.settle()
@@ -167,6 +174,35 @@ fn a_plain_pod_becomes_ready_in_one_write_and_is_mended_if_marked_unready() {
     world.pod.status.as_mut().unwrap().conditions.iter_mut().flatten().for_each(|each| each.status = "False".into());
     assert_eq!(world.wait(1000).review_at, None);
     assert_eq!((world.holds("Ready"), world.writes, world.journal.len()), (true, 2, 2));
+}
+
+#[test]
+fn probes_decide_whether_a_running_container_has_started_and_is_ready() {
+    let mut world = started("Always", &[], &["a"]);
+    for (started, ready, shown) in [(false, true, false), (true, false, false), (true, true, true)] {
+        world.judge("a", Verdict { started, ready, failed: None });
+        assert_eq!((world.first().started, world.first().ready, world.holds("Ready")), (Some(started), shown, shown));
+    }
+    assert_eq!(world.journal, ["+a"]);
+}
+
+#[test]
+fn a_failed_probe_stops_only_its_container_which_runs_again_unless_it_is_never_to() {
+    for (policy, journal) in [("Always", "+a +b -a +a"), ("OnFailure", "+a +b -a +a"), ("Never", "+a +b -a")] {
+        let mut world = started(policy, &[], &["a", "b"]);
+        world.judge("a", Verdict { failed: Some(Kind::Liveness), ..Verdict::PASSED });
+        assert_eq!(world.journal.join(" "), journal);
+    }
+}
+
+#[test]
+fn a_sidecar_holds_up_the_rest_until_its_startup_probe_passes() {
+    let mut world = World::new("Always", &["side"], &["a"]);
+    world.memory.verdicts.insert("run-0".into(), Verdict { started: false, ..Verdict::PASSED });
+    world.settle();
+    assert_eq!(world.journal, ["+side"]);
+    world.judge("side", Verdict::PASSED);
+    assert_eq!(world.journal, ["+side", "+a"]);
 }
 
 #[test]

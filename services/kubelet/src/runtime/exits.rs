@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 
@@ -32,6 +33,28 @@ impl Process {
     pub async fn ended(&self) {
         // It fails only while the whole async runtime shuts down.
         let _ = self.0.readable().await;
+    }
+}
+
+/// From `/proc/PID/stat`.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct Stat {
+    #[serde(skip)]
+    pub parent: u32,
+    pub session: u32,
+    pub start_ticks: u64,
+}
+
+impl Stat {
+    pub fn of(pid: u32) -> Option<Self> {
+        let line = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The command's name comes before these fields, and may hold anything.
+        let mut fields = str::from_utf8(line.rsplit(|byte| *byte == b')').next()?).ok()?.split_whitespace();
+        Some(Self {
+            parent: fields.nth(1)?.parse().ok()?,
+            session: fields.nth(1)?.parse().ok()?,
+            start_ticks: fields.nth(15)?.parse().ok()?,
+        })
     }
 }
 

@@ -16,9 +16,14 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, Pod};
+use muster_proto::v1::Console;
 use serde::{Deserialize, Serialize};
 
 pub use self::wakes::{Wakes, Woken};
+use crate::machine::network::PodRange;
+
+/// A runtime's problem until it has been told its pods' addresses.
+const NO_POD_RANGE: &str = "the node has no pod range yet: waiting for the node controller to set its spec.podCIDR";
 
 /// A pod's `metadata.uid`.
 pub type Uid = Arc<str>;
@@ -144,6 +149,22 @@ impl Launch<'_> {
     }
 }
 
+/// How a command ended that ran beside a container.
+pub struct Executed {
+    pub code: i32,
+    pub output: String,
+}
+
+impl Executed {
+    /// As much as an event can show.
+    pub const MAX_OUTPUT_BYTES: usize = 1000;
+
+    pub fn new(code: i32, streams: [&[u8]; 2]) -> Self {
+        let output: Vec<_> = streams.into_iter().flatten().copied().take(Self::MAX_OUTPUT_BYTES).collect();
+        Self { code, output: String::from_utf8_lossy(&output).into() }
+    }
+}
+
 /// Why something did not start, under the reason that Kubernetes gives it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
@@ -170,9 +191,19 @@ pub trait Runtime: Send + Sync {
     /// Such as `containerd://1.7.27`.
     fn version(&self) -> String;
 
+    /// Such as `containerd`.
+    fn name(&self) -> String {
+        self.version().split("://").next().unwrap_or_default().into()
+    }
+
     /// Why it cannot run pods at present.
     fn problem(&self) -> Option<String> {
         None
+    }
+
+    /// New sandboxes take their addresses from this range.
+    async fn use_pod_range(&self, _range: PodRange) -> Result<()> {
+        Ok(())
     }
 
     /// Nothing really runs, so nothing ends by itself and nothing is worth an event.
@@ -214,6 +245,16 @@ pub trait Runtime: Send + Sync {
     /// Resolves once a run that `observe` has shown is no longer running.
     async fn ended(&self, id: &str);
 
+    /// Runs a probe's command beside a run. Unset if it was killed for lack of time.
+    async fn execute(&self, _uid: &Uid, _id: &str, _command: &[String], _time: Duration) -> Result<Option<Executed>> {
+        anyhow::bail!("the runtime runs no commands")
+    }
+
+    /// Unset for a runtime that cannot let a client into a pod.
+    fn streams(&self) -> Option<&dyn Streams> {
+        None
+    }
+
     /// Drops the record of a run that is not running.
     async fn remove(&self, uid: &Uid, id: &str) -> Result<()>;
 
@@ -234,4 +275,16 @@ pub trait Images: Send + Sync {
     async fn find(&self, name: &str) -> Result<Option<Image>>;
 
     async fn pull(&self, name: &str) -> Result<()>;
+
+    /// Rises whenever images have come by another way than a pull. Every pod is then woken.
+    fn arrivals(&self) -> u64;
+}
+
+/// Each call gives the URL at which the runtime expects one client, once, to ask for an HTTP upgrade.
+#[tonic::async_trait]
+pub trait Streams: Send + Sync {
+    /// Without a command, the client is attached to the run's own.
+    async fn to_run(&self, id: &str, console: Console) -> Result<String>;
+
+    async fn to_ports(&self, sandbox: &str, ports: Vec<i32>) -> Result<String>;
 }

@@ -55,18 +55,9 @@ fn unreadable(error: anyhow::Error) -> ApiError {
 
 fn choose(pod: &Pod, tracks: Vec<Track>, request: &ReadLogsRequest) -> Result<Run, ApiError> {
     let pod_name = pod.name();
-    let name = match &pod.spec().containers[..] {
-        _ if !request.container.is_empty() => &request.container,
-        [only] => &only.name,
-        several => {
-            let names = several.iter().map(|each| each.name.as_str()).collect::<Vec<_>>().join(" ");
-            return Err(ApiError::bad_request(format_args!(
-                "a container name must be specified for pod {pod_name}, choose one of: [{names}]"
-            )));
-        }
-    };
+    let name = super::container_name(pod, &request.container)?;
     let has_init = tracks.iter().any(|track| track.role != Role::Main);
-    let track = tracks.into_iter().find(|track| track.spec.name == *name);
+    let track = tracks.into_iter().find(|track| track.spec.name == name);
     let track = track
         .ok_or_else(|| ApiError::bad_request(format_args!("container {name:?} is not valid for pod {pod_name}")))?;
     let stored = pod.stored_status();
@@ -75,7 +66,7 @@ fn choose(pod: &Pod, tracks: Vec<Track>, request: &ReadLogsRequest) -> Result<Ru
         .iter()
         .chain(&stored.container_statuses)
         .flatten()
-        .find(|status| status.name == *name);
+        .find(|status| status.name == name);
     let waiting = status.and_then(|status| status.state.as_ref()?.waiting.as_ref()?.reason.as_deref());
     if request.previous {
         // While a container waits to restart, its latest run is the one that its status calls the last.

@@ -1,22 +1,27 @@
 //! The kubelet's gRPC services, and who may call them.
 
 mod logs;
+mod tunnel;
 
 use std::sync::Arc;
 
 use futures_util::stream::BoxStream;
+use k8s_openapi::api::core::v1::Pod;
+use muster_objects::ApiError;
 use muster_objects::well_known::{NODES, PODS};
 use muster_proto::v1::node_info_service_server::{NodeInfoService, NodeInfoServiceServer};
 use muster_proto::v1::node_pod_service_server::{NodePodService, NodePodServiceServer};
 use muster_proto::v1::{
     GetNodeInfoRequest, GetNodeInfoResponse, ProbeRequest, ProbeResponse, ReadLogsRequest, ReadLogsResponse, Target,
+    TunnelRequest, TunnelResponse,
 };
 use muster_rpc::status::to_status;
 use muster_rpc::{Identity, Server, Service};
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 use crate::agent::Agent;
 use crate::logs::Changes;
+use crate::pod::spec::PodExt;
 
 #[derive(Clone)]
 struct Kubelet {
@@ -35,21 +40,37 @@ impl Kubelet {
         &self,
         caller: Identity,
         regular: Service,
+        verb: &str,
         target: impl FnOnce() -> Target,
         subresource: &str,
     ) -> Result<(), Status> {
         if caller.service() == Some(regular) {
             return Ok(());
         }
-        Box::pin(self.agent.store.authorize(caller, "get", target(), subresource)).await.map_err(to_status)
+        Box::pin(self.agent.store.authorize(caller, verb, target(), subresource)).await.map_err(to_status)
     }
 
     async fn admit_to_node(&self, caller: Identity) -> Result<(), Status> {
         let machine = &self.agent.machine;
-        self.admit(caller, Service::NodeController, || Target::new(NODES, "", &machine.name), "").await?;
+        self.admit(caller, Service::NodeController, "get", || Target::new(NODES, "", &machine.name), "").await?;
         machine.refresh();
         machine.set_runtime_version(&self.agent.runtime.version());
         Ok(())
+    }
+}
+
+/// The container that a request means. It need not name the only one.
+fn container_name<'a>(pod: &'a Pod, asked: &'a str) -> Result<&'a str, ApiError> {
+    match &pod.spec().containers[..] {
+        _ if !asked.is_empty() => Ok(asked),
+        [only] => Ok(&only.name),
+        several => {
+            let names = several.iter().map(|each| each.name.as_str()).collect::<Vec<_>>().join(" ");
+            Err(ApiError::bad_request(format_args!(
+                "a container name must be specified for pod {}, choose one of: [{names}]",
+                pod.name()
+            )))
+        }
     }
 }
 
@@ -79,7 +100,18 @@ impl NodePodService for Kubelet {
 
     async fn read_logs(&self, request: Request<ReadLogsRequest>) -> Result<Response<Self::ReadLogsStream>, Status> {
         let (caller, request) = (Identity::of(&request)?, request.into_inner());
-        self.admit(caller, Service::Gateway, || Target::new(PODS, &request.namespace, &request.pod), "log").await?;
+        self.admit(caller, Service::Gateway, "get", || Target::new(PODS, &request.namespace, &request.pod), "log")
+            .await?;
         logs::open(self, request).await.map(Response::new).map_err(to_status)
+    }
+
+    type TunnelStream = BoxStream<'static, Result<TunnelResponse, Status>>;
+
+    async fn tunnel(&self, request: Request<Streaming<TunnelRequest>>) -> Result<Response<Self::TunnelStream>, Status> {
+        let (caller, mut requests) = (Identity::of(&request)?, request.into_inner());
+        let opening = tunnel::Opening::read(requests.message().await?).map_err(to_status)?;
+        let target = || Target::new(PODS, &opening.pod.namespace, &opening.pod.name);
+        self.admit(caller, Service::Gateway, "create", target, opening.subresource()).await?;
+        tunnel::open(&self.agent, opening, requests).await.map(Response::new).map_err(to_status)
     }
 }

@@ -1,6 +1,8 @@
 //! The connection to a CRI runtime, on which every call has a deadline.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -25,6 +27,7 @@ const MAX_ANSWER_BYTES: usize = 16 << 20;
 pub struct Client {
     channel: Channel,
     pub socket: PathBuf,
+    arrivals: Arc<AtomicU64>,
 }
 
 impl Client {
@@ -38,7 +41,12 @@ impl Client {
         Self {
             channel: Endpoint::from_static("http://localhost").connect_with_connector_lazy(dial),
             socket: socket.into(),
+            arrivals: Arc::default(),
         }
+    }
+
+    pub fn count_arrival(&self) {
+        self.arrivals.fetch_add(1, Ordering::Relaxed);
     }
 
     pub fn runtime(&self) -> RuntimeServiceClient<Channel> {
@@ -74,7 +82,7 @@ async fn in_time<T>(deadline: Duration, call: impl Future<Output = T>) -> Result
     answer.with_context(|| format!("the container runtime did not answer within {} seconds", deadline.as_secs()))
 }
 
-fn plain(status: Status) -> anyhow::Error {
+pub fn plain(status: Status) -> anyhow::Error {
     anyhow!(muster_rpc::status::root_cause(&status))
 }
 
@@ -97,5 +105,9 @@ impl Images for Client {
     async fn pull(&self, name: &str) -> Result<()> {
         let request = PullImageRequest { image: image_spec(name), ..PullImageRequest::default() };
         call_within(PULL_TIMEOUT, self.images().pull_image(request)).await.map(drop)
+    }
+
+    fn arrivals(&self) -> u64 {
+        self.arrivals.load(Ordering::Relaxed)
     }
 }

@@ -12,6 +12,7 @@ use muster_objects::resources::{CPU, MEMORY};
 
 use super::client::image_spec;
 use super::security;
+use crate::pod::names;
 use crate::pod::spec::{self, PodExt};
 use crate::runtime::folders::PodFolders;
 use crate::runtime::{Fault, Launch, volumes};
@@ -43,7 +44,7 @@ impl Translator {
                 namespace: pod.namespace().into(),
                 attempt,
             }),
-            hostname: if pod.on_host_network() { String::new() } else { pod.hostname().into() },
+            hostname: names::kernel_hostname(pod).unwrap_or_default(),
             log_directory: self.folders.logs(uid).display().to_string(),
             port_mappings: port_mappings(pod),
             labels: self.labels(uid, pod),
@@ -116,7 +117,7 @@ impl Translator {
             })
         };
         let mut mounts = container.volume_mounts.iter().flatten().map(translate).collect::<Result<Vec<_>, _>>()?;
-        if !pod.on_host_network() && mounts.iter().all(|mount| mount.container_path != "/etc/hosts") {
+        if names::has_own_hosts_file(pod) && mounts.iter().all(|mount| mount.container_path != "/etc/hosts") {
             let readonly =
                 container.security_context.as_ref().is_some_and(|own| own.read_only_root_filesystem == Some(true));
             let host_path = folder.join(HOSTS_FILE).display().to_string();
@@ -124,12 +125,6 @@ impl Translator {
         }
         Ok(mounts)
     }
-}
-
-/// Lets a pod resolve its own name.
-pub fn hosts(pod: &Pod, address: Option<&str>) -> String {
-    let own = address.map(|address| format!("{address}\t{}\n", pod.hostname())).unwrap_or_default();
-    format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n{own}")
 }
 
 fn port_mappings(pod: &Pod) -> Vec<PortMapping> {

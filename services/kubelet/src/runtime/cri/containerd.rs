@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -16,10 +15,10 @@ use serde_json::json;
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
-use super::host;
+use super::{host, nested};
 use crate::builtin::image::STABLE_NAME;
-use crate::machine::mounts;
-use crate::machine::network::{self, PodRange};
+use crate::machine::network::PodRange;
+use crate::machine::{bridge, mounts};
 use crate::runtime::exits::Process;
 use crate::support::{blocking, digest, if_present, names_in};
 
@@ -37,29 +36,31 @@ pub struct Containerd {
     home: PathBuf,
     /// Sockets and whatever else a reboot should clear. It is short, as a socket's path must be.
     state: PathBuf,
-    range: PodRange,
     pub snapshotter: &'static str,
 }
 
 impl Containerd {
     /// Writes its settings.
-    pub fn prepare(data_dir: &Path, range: PodRange) -> Result<Self> {
+    pub fn prepare(data_dir: &Path) -> Result<Self> {
         let name = format!("muster{:08x}", digest(data_dir.as_os_str().as_bytes()) as u32);
         let (home, state) = (data_dir.join("containerd"), Path::new("/run/muster").join(&name));
-        for (interface, address) in network::addresses()? {
-            if interface != name && matches!(address, IpAddr::V4(address) if range.contains(address)) {
-                bail!(
-                    "the pod range {range} is in use by the interface {interface}, which may belong to another cluster"
-                );
-            }
-        }
+        nested::clear_if_stale(&state)?;
+        nested::free_top_cgroup(Path::new("/sys/fs/cgroup")).context("cannot make room for the pods' cgroups")?;
         files::create_private_dir(&home.join("cni"))?;
-        files::create_private_dir(&state)?;
         let snapshotter = if overlay_works(&home.join("probe")) { "overlayfs" } else { "native" };
-        let containerd = Self { name, home, state, range, snapshotter };
+        let containerd = Self { name, home, state, snapshotter };
         files::replace(&containerd.home.join("config.toml"), containerd.settings()?.as_bytes())?;
-        files::replace(&containerd.home.join("cni/10-muster.conflist"), containerd.network().to_string().as_bytes())?;
         Ok(containerd)
+    }
+
+    /// Makes the bridge, and writes the network's settings, which containerd watches.
+    pub fn set_up_network(&self, range: PodRange) -> Result<()> {
+        bridge::ensure(&self.name, range)?;
+        let (file, settings) = (self.home.join("cni/10-muster.conflist"), self.network(range).to_string());
+        if fs::read_to_string(&file).is_ok_and(|present| present == settings) {
+            return Ok(());
+        }
+        files::replace(&file, settings.as_bytes())
     }
 
     pub fn socket(&self) -> PathBuf {
@@ -70,9 +71,9 @@ impl Containerd {
         format!("/{}", self.name)
     }
 
-    /// Lists the archives that its image store already holds.
-    pub fn imported_file(&self) -> PathBuf {
-        self.home.join("root/imported")
+    /// A file that lasts just as long as its images do.
+    pub fn beside_images(&self, name: &str) -> PathBuf {
+        self.home.join("root").join(name)
     }
 
     fn settings(&self) -> Result<String> {
@@ -94,6 +95,8 @@ sandbox_image = "{STABLE_NAME}"
 restrict_oom_score_adj = {restricted}
 netns_mounts_under_state_dir = true
 enable_unprivileged_ports = true
+stream_server_address = "127.0.0.1"
+stream_server_port = "0"
 [{cri}.cni]
 bin_dir = "{plugins}"
 conf_dir = {networks}
@@ -117,15 +120,18 @@ Root = {runc}
         ))
     }
 
-    fn network(&self) -> serde_json::Value {
+    fn network(&self, range: PodRange) -> serde_json::Value {
         let addresses = json!({
             "type": "host-local",
-            "ranges": [[{"subnet": self.range.to_string()}]],
+            "ranges": [[{"subnet": range.to_string(), "gateway": range.gateway()}]],
             "routes": [{"dst": "0.0.0.0/0"}],
             "dataDir": self.state.join("addresses").to_string_lossy(),
         });
         json!({"cniVersion": "0.4.0", "name": self.name, "plugins": [
-            {"type": "bridge", "bridge": self.name, "isGateway": true, "hairpinMode": true, "ipam": addresses},
+            {
+                "type": "bridge", "bridge": self.name, "mtu": bridge::MTU, "ipam": addresses,
+                "isGateway": true, "hairpinMode": true, "ipMasq": false,
+            },
             {"type": "portmap", "capabilities": {"portMappings": true}},
         ]})
     }
@@ -201,7 +207,7 @@ Root = {runc}
                 // Most of these never existed, and one that still holds a process has to stay.
                 let _ = fs::remove_dir(top.join(hierarchy).join(&name));
             }
-            network::delete_interface(&name).with_context(|| format!("cannot remove the bridge {name}"))?;
+            bridge::delete(&name).with_context(|| format!("cannot remove the bridge {name}"))?;
             mounts::remove_folder(&state)
         })
         .await

@@ -18,6 +18,8 @@ use crate::support::lock;
 const CHECK_PERIOD: Duration = Duration::from_secs(5);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 const RECHECK: Backoff = Backoff { first: Duration::from_millis(10), longest: Duration::from_secs(1) };
+/// With [`RECHECK`] between them, this many span half a second.
+const RECOVERY_CHECKS: u32 = 7;
 /// A runtime that starts with the kubelet, as at boot, may take a while to read back its containers.
 const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// The first restart is all but immediate, and a containerd that cannot stay up costs little.
@@ -57,6 +59,17 @@ pub async fn check(client: &Client) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Waits a moment for the runtime to take up new settings, which [`monitor`] might notice only a second later.
+pub async fn await_recovery(client: &Client, health: &Mutex<Health>) {
+    for failures in 0..RECOVERY_CHECKS {
+        sleep(RECHECK.delay(failures)).await;
+        if check(client).await.is_ok() {
+            lock(health).problem = None;
+            return;
+        }
+    }
 }
 
 /// Keeps `health` current, for ever.

@@ -19,6 +19,7 @@ use crate::support::blocking;
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// CRI hears of an import a moment after `ctr` returns.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
+const LISTING_PATIENCE: Duration = Duration::from_secs(2);
 const LISTING_POLL: Duration = Duration::from_millis(10);
 
 pub struct Importer<'a> {
@@ -29,7 +30,7 @@ pub struct Importer<'a> {
 impl Importer<'_> {
     /// A private containerd is spared the archives that it has had before.
     pub async fn archives(&self, archives: &[PathBuf]) -> Result<()> {
-        let record = self.private.map(Containerd::imported_file);
+        let record = self.private.map(|private| private.beside_images("imported"));
         let before = record.as_ref().and_then(|file| fs::read_to_string(file).ok()).unwrap_or_default();
         let mut now = String::new();
         for archive in archives {
@@ -82,7 +83,8 @@ impl Importer<'_> {
         Ok(())
     }
 
-    async fn import(&self, archive: &Path) -> Result<()> {
+    /// Returns once CRI, too, lists the archive's images.
+    pub async fn import(&self, archive: &Path) -> Result<()> {
         let mut ctr = tokio::process::Command::new(host::program("ctr").map_err(|why| anyhow!(why))?);
         ctr.arg("--address").arg(&self.client.socket).args(["--namespace", "k8s.io", "images", "import"]);
         ctr.args(self.private.iter().flat_map(|private| ["--snapshotter", private.snapshotter]));
@@ -93,6 +95,16 @@ impl Importer<'_> {
             "{}",
             String::from_utf8_lossy(&done.stderr).lines().last().unwrap_or("ctr failed")
         );
+        let printed = String::from_utf8_lossy(&done.stdout);
+        let listed = async {
+            for name in printed.lines().filter_map(|line| line.strip_prefix("unpacking ")?.split(' ').next()) {
+                while let Ok(None) = self.client.find(name).await {
+                    sleep(LISTING_POLL).await;
+                }
+            }
+        };
+        // An image whose name CRI does not take is never listed.
+        let _ = timeout(LISTING_PATIENCE, listed).await;
         Ok(())
     }
 }

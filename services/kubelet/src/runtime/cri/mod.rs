@@ -5,7 +5,10 @@ mod config;
 mod containerd;
 mod health;
 mod host;
+mod image_dir;
 mod import;
+mod inside;
+mod nested;
 mod observer;
 mod security;
 
@@ -17,8 +20,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::core::v1::Pod;
 use muster_foreign_proto::cri::{
-    CgroupDriver, CreateContainerRequest, RemoveContainerRequest, RemovePodSandboxRequest, RunPodSandboxRequest,
-    RuntimeConfigRequest, StartContainerRequest, StatusRequest, StopContainerRequest, StopPodSandboxRequest,
+    CgroupDriver, CreateContainerRequest, DnsConfig, PodSandboxConfig, RemoveContainerRequest, RemovePodSandboxRequest,
+    RunPodSandboxRequest, RuntimeConfigRequest, StartContainerRequest, StatusRequest, StopContainerRequest,
+    StopPodSandboxRequest,
 };
 use tokio::task::AbortHandle;
 
@@ -27,23 +31,27 @@ use self::config::{HOSTS_FILE, Translator, UID_LABEL};
 use self::containerd::Containerd;
 use self::health::Health;
 pub use self::host::check_cri;
+use self::image_dir::ImageDir;
 use self::import::Importer;
 use self::observer::Observer;
 use super::exits::Exits;
 use super::folders::PodFolders;
-use super::{Fault, Images, Launch, Observed, Runtime, Uid, Wakes, volumes};
+use super::{Executed, Fault, Images, Launch, NO_POD_RANGE, Observed, Runtime, Streams, Uid, Wakes, volumes};
 use crate::logs::Changes;
 use crate::machine::mounts;
 use crate::machine::network::PodRange;
-use crate::support::{blocking, lock};
+use crate::pod::names::{self, Resolver};
+use crate::pod::spec::PodExt;
+use crate::support::{blocking, if_present, lock};
 
 pub struct Settings<'a> {
     pub node: &'a str,
     pub data_dir: &'a Path,
     /// Unset for a private containerd.
     pub socket: Option<&'a Path>,
-    pub pod_range: PodRange,
     pub image_archives: &'a [PathBuf],
+    pub image_dir: Option<&'a Path>,
+    pub resolv_conf: &'a Path,
 }
 
 pub struct Cri {
@@ -51,6 +59,9 @@ pub struct Cri {
     translator: Translator,
     observer: Observer,
     health: Arc<Mutex<Health>>,
+    range: Mutex<Option<PodRange>>,
+    resolv_conf: PathBuf,
+    wakes: Wakes,
     /// With the task that keeps it alive.
     private: Option<(Containerd, AbortHandle)>,
 }
@@ -64,8 +75,9 @@ impl Cri {
 
     async fn open_private(settings: Settings<'_>, wakes: Wakes, log_changes: Changes) -> Result<Self> {
         check_cri().map_err(|why| anyhow!("cannot use the cri runtime: {why}"))?;
-        let (data_dir, range) = (settings.data_dir.to_owned(), settings.pod_range);
-        let containerd = blocking(move || Containerd::prepare(&data_dir, range)).await?;
+        let data_dir = settings.data_dir.to_owned();
+        let containerd = blocking(move || Containerd::prepare(&data_dir)).await?;
+        nested::collect_shims_without_init()?;
         let process = containerd.ensure_running().await?;
         match Self::attach(Client::new(&containerd.socket()), Some(&containerd), &settings, wakes, log_changes).await {
             Ok(cri) => {
@@ -99,6 +111,9 @@ impl Cri {
             Err(error) if private.is_none() => tracing::warn!("{error:#}"),
             other => other?,
         }
+        if let Some(folder) = settings.image_dir {
+            tokio::spawn(ImageDir::open(folder, &client, private).await.context("--image-dir")?.follow(wakes.clone()));
+        }
         let translator = Translator {
             node: settings.node.into(),
             folders: PodFolders::new(settings.data_dir),
@@ -117,19 +132,36 @@ impl Cri {
             client: client.clone(),
             node: settings.node.into(),
             id_prefix,
-            exits: Exits::new(wakes),
+            exits: Exits::new(wakes.clone()),
             log_changes,
         };
-        Ok(Self { client, translator, observer, health, private: None })
+        let resolv_conf = settings.resolv_conf.into();
+        Ok(Self { client, translator, observer, health, range: Mutex::default(), resolv_conf, wakes, private: None })
     }
 
     fn bare(&self, id: &str) -> String {
         id.trim_start_matches(&self.observer.id_prefix).into()
     }
 
+    /// The node's own settings are read for each sandbox, since they follow the network that the machine is on.
+    async fn sandbox_config(&self, uid: &Uid, pod: &Pod, attempt: u32) -> Result<PodSandboxConfig> {
+        let range = lock(&self.range).context(NO_POD_RANGE)?;
+        names::kernel_hostname(pod).map_err(|why| anyhow!(why))?;
+        let of_node = if_present(tokio::fs::read(&self.resolv_conf).await);
+        let of_node = of_node.with_context(|| format!("cannot read {}", self.resolv_conf.display()))?;
+        let Resolver { servers, searches, options } =
+            Resolver::parse(&String::from_utf8_lossy(&of_node.unwrap_or_default())).for_pod(pod, range.gateway());
+        let dns_config = Some(DnsConfig { servers, searches, options });
+        Ok(PodSandboxConfig { dns_config, ..self.translator.sandbox(uid, pod, attempt) })
+    }
+
     async fn prepare_files(&self, uid: &Uid, launch: &Launch<'_>) -> Result<()> {
         let (folders, uid, container) = (self.translator.folders.clone(), uid.clone(), launch.container.name.clone());
-        let (attempt, hosts) = (launch.attempt, config::hosts(launch.pod, launch.sandbox.address.as_deref()));
+        let of_node =
+            if launch.pod.on_host_network() { if_present(tokio::fs::read("/etc/hosts").await)? } else { None };
+        let (attempt, of_node) = (launch.attempt, of_node.unwrap_or_default());
+        let hosts =
+            names::hosts_file(launch.pod, launch.sandbox.address.as_deref(), &String::from_utf8_lossy(&of_node));
         blocking(move || {
             folders.prepare_log(&uid, &container, attempt)?;
             let file = folders.of(&uid).join(HOSTS_FILE);
@@ -162,7 +194,18 @@ impl Runtime for Cri {
     }
 
     fn problem(&self) -> Option<String> {
-        lock(&self.health).problem.clone()
+        if lock(&self.range).is_none() { Some(NO_POD_RANGE.into()) } else { lock(&self.health).problem.clone() }
+    }
+
+    async fn use_pod_range(&self, range: PodRange) -> Result<()> {
+        if let Some((containerd, _)) = &self.private {
+            let containerd = containerd.clone();
+            blocking(move || containerd.set_up_network(range)).await?;
+            health::await_recovery(&self.client, &self.health).await;
+        }
+        *lock(&self.range) = Some(range);
+        self.wakes.everything();
+        Ok(())
     }
 
     fn unsupported(&self, pod: &Pod) -> Vec<String> {
@@ -181,16 +224,22 @@ impl Runtime for Cri {
     }
 
     async fn observe(&self, uid: &Uid, _: Option<&Pod>) -> Result<Observed> {
-        self.observer.observe(uid).await
+        let mut seen = self.observer.observe(uid).await?;
+        // A sandbox from an earlier range is cut off, and its address may now be another node's to give.
+        if let Some(range) = lock(&self.range).filter(|_| self.private.is_some()) {
+            for sandbox in &mut seen.sandboxes {
+                let address = sandbox.address.as_ref().and_then(|address| address.parse().ok());
+                sandbox.ready &= address.is_none_or(|address| range.contains(address));
+            }
+        }
+        Ok(seen)
     }
 
     async fn start_sandbox(&self, uid: &Uid, pod: &Pod, attempt: u32) -> Result<(), Fault> {
         volumes::prepare_all(pod, self.translator.folders.of(uid)).await?;
-        let request = RunPodSandboxRequest {
-            config: Some(self.translator.sandbox(uid, pod, attempt)),
-            runtime_handler: String::new(),
-        };
         let start = async {
+            let config = Some(self.sandbox_config(uid, pod, attempt).await?);
+            let request = RunPodSandboxRequest { config, runtime_handler: String::new() };
             tokio::fs::create_dir_all(self.translator.folders.logs(uid)).await?;
             call(self.client.runtime().run_pod_sandbox(request)).await
         };
@@ -238,6 +287,14 @@ impl Runtime for Cri {
 
     async fn ended(&self, id: &str) {
         self.observer.exits.ended(id).await;
+    }
+
+    async fn execute(&self, _: &Uid, id: &str, command: &[String], time: Duration) -> Result<Option<Executed>> {
+        inside::execute(&self.client, self.bare(id), command, time).await
+    }
+
+    fn streams(&self) -> Option<&dyn Streams> {
+        Some(self)
     }
 
     async fn remove(&self, _: &Uid, id: &str) -> Result<()> {

@@ -1,6 +1,7 @@
 //! A runtime that needs no root and no containerd. Each container's command runs on the host, with no isolation,
 //! under a [`shim`]. A sandbox is no more than a loopback address.
 
+mod execute;
 mod record;
 pub mod shim;
 mod unsupported;
@@ -24,7 +25,7 @@ use tokio::time::timeout;
 use self::record::Order;
 use super::exits::{Exits, Process};
 use super::folders::PodFolders;
-use super::{Exit, Fault, Launch, Observed, Runtime, Sandbox, Uid, Wakes, volumes};
+use super::{Executed, Exit, Fault, Launch, NO_POD_RANGE, Observed, Runtime, Sandbox, Uid, Wakes, volumes};
 use crate::machine::network::PodRange;
 use crate::pod::spec::PodExt;
 use crate::support::{blocking, digest, if_present, lock, names_in};
@@ -39,22 +40,24 @@ const SHIM_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Processes {
     folders: PodFolders,
     executable: PathBuf,
-    range: PodRange,
+    /// The second byte of its pods' addresses.
+    loopback_part: u8,
     addresses: Mutex<Addresses>,
     exits: Exits,
     wakes: Wakes,
 }
 
 struct Addresses {
+    range: Option<PodRange>,
     taken: HashMap<Uid, Ipv4Addr>,
     last: Ipv4Addr,
 }
 
 impl Processes {
     /// Adopts whatever an earlier kubelet left in the data directory.
-    pub fn open(data_dir: &Path, pod_range: PodRange, wakes: Wakes) -> Result<Self> {
+    pub fn open(data_dir: &Path, wakes: Wakes) -> Result<Self> {
         // Clusters on one machine share its loopback and may be given the same range, so the folder picks the /16.
-        let range = pod_range.moved_to(127, 1 + (digest(data_dir.as_os_str().as_bytes()) % 254) as u8);
+        let loopback_part = 1 + (digest(data_dir.as_os_str().as_bytes()) % 254) as u8;
         let folders = PodFolders::new(data_dir);
         let mut taken = HashMap::new();
         for uid in names_in(folders.root()).context("cannot list the pods' folders")? {
@@ -66,8 +69,8 @@ impl Processes {
             );
         }
         let executable = std::env::current_exe().context("cannot find this executable")?;
-        let addresses = Addresses { taken, last: range.first }.into();
-        Ok(Self { folders, executable, range, addresses, exits: Exits::new(wakes.clone()), wakes })
+        let addresses = Addresses { range: None, taken, last: Ipv4Addr::UNSPECIFIED }.into();
+        Ok(Self { folders, executable, loopback_part, addresses, exits: Exits::new(wakes.clone()), wakes })
     }
 
     fn run_folder(&self, uid: &str, id: &str) -> PathBuf {
@@ -76,9 +79,9 @@ impl Processes {
 
     fn take_address(&self, uid: &Uid) -> Result<Ipv4Addr> {
         let mut addresses = lock(&self.addresses);
-        let free =
-            self.range.next_free(addresses.last, |address| addresses.taken.values().any(|taken| *taken == address));
-        let address = free.with_context(|| format!("no address is free in {}", self.range))?;
+        let range = addresses.range.context(NO_POD_RANGE)?;
+        let free = range.next_free(addresses.last, |address| addresses.taken.values().any(|taken| *taken == address));
+        let address = free.with_context(|| format!("no address is free in {range}"))?;
         addresses.last = address;
         addresses.taken.insert(uid.clone(), address);
         Ok(address)
@@ -148,6 +151,18 @@ fn open_shim(folder: &Path, pid: u32) -> Result<Option<Process>> {
 impl Runtime for Processes {
     fn version(&self) -> String {
         concat!("process://", env!("CARGO_PKG_VERSION")).into()
+    }
+
+    fn problem(&self) -> Option<String> {
+        lock(&self.addresses).range.is_none().then(|| NO_POD_RANGE.into())
+    }
+
+    async fn use_pod_range(&self, range: PodRange) -> Result<()> {
+        let (mut addresses, range) = (lock(&self.addresses), range.moved_to(127, self.loopback_part));
+        if addresses.range.replace(range) != Some(range) {
+            addresses.last = range.first;
+        }
+        Ok(())
     }
 
     fn unsupported(&self, pod: &Pod) -> Vec<String> {
@@ -242,6 +257,10 @@ impl Runtime for Processes {
 
     async fn ended(&self, id: &str) {
         self.exits.ended(id).await;
+    }
+
+    async fn execute(&self, uid: &Uid, id: &str, command: &[String], time: Duration) -> Result<Option<Executed>> {
+        execute::beside(&self.run_folder(uid, id), command, time).await
     }
 
     async fn remove(&self, uid: &Uid, id: &str) -> Result<()> {

@@ -12,6 +12,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::runtime::exits::Stat;
 use crate::runtime::{Exit, Run, State};
 use crate::support::if_present;
 
@@ -37,28 +38,6 @@ pub struct Started {
     pub shim: u32,
     pub command: u32,
     pub command_stat: Option<Stat>,
-}
-
-/// From `/proc/PID/stat`.
-#[derive(PartialEq, Serialize, Deserialize)]
-pub struct Stat {
-    #[serde(skip)]
-    pub parent: u32,
-    session: u32,
-    start_ticks: u64,
-}
-
-impl Stat {
-    pub fn of(pid: u32) -> Option<Self> {
-        let line = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        // The command's name comes before these fields, and may hold anything.
-        let mut fields = str::from_utf8(line.rsplit(|byte| *byte == b')').next()?).ok()?.split_whitespace();
-        Some(Self {
-            parent: fields.nth(1)?.parse().ok()?,
-            session: fields.nth(1)?.parse().ok()?,
-            start_ticks: fields.nth(15)?.parse().ok()?,
-        })
-    }
 }
 
 pub fn pid(number: u32) -> Option<Pid> {

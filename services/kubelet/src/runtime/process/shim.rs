@@ -18,9 +18,10 @@ use tokio::net::unix::pipe;
 use tokio::signal::unix::{self, SignalKind, signal};
 use tokio::sync::Mutex;
 
-use super::record::{self, Order, Started, Stat};
+use super::record::{self, Order, Started};
 use crate::logs;
 use crate::runtime::Exit;
+use crate::runtime::exits::Stat;
 use crate::support::names_in;
 
 pub const KILL_SIGNAL: Signal = Signal::USR1;
@@ -59,18 +60,35 @@ pub async fn run(folder: &Path) -> Result<()> {
 fn start(order: &Order) -> Result<(Child, logs::Writer)> {
     process::setsid().context("cannot start a session")?;
     process::set_child_subreaper(Some(process::getpid())).context("cannot adopt orphans")?;
-    if order.no_new_privileges {
-        rustix::thread::set_no_new_privs(true).context("cannot give up privileges")?;
-    }
     let log = logs::Writer::create(&order.log_file, logs::MAX_FILE_BYTES).context("cannot create the log")?;
-    let (program, args) = order.words.split_first().context("there is no command")?;
-    let mut command = Command::new(program);
-    command.args(args).env_clear().envs(order.env.iter().cloned()).current_dir(&order.working_dir).process_group(0);
+    let mut command = prepare(order, &order.words)?;
+    command.process_group(0);
     command
         .stdin(if order.keep_input_open { Stdio::piped() } else { Stdio::null() })
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
-    Ok((command.spawn().with_context(|| format!("cannot execute {program:?} in {:?}", order.working_dir))?, log))
+    Ok((command.spawn().with_context(|| not_executed(&command))?, log))
+}
+
+/// Becomes another command, in the surroundings of the run's own.
+pub fn replace_with(folder: &Path, words: &[String]) -> Result<()> {
+    let order: Order = record::read(&folder.join(record::ORDER))?.context("the folder holds no run")?;
+    let mut command = prepare(&order, words)?;
+    Err(command.exec()).with_context(|| not_executed(&command))
+}
+
+fn prepare(order: &Order, words: &[String]) -> Result<Command> {
+    if order.no_new_privileges {
+        rustix::thread::set_no_new_privs(true).context("cannot give up privileges")?;
+    }
+    let (program, args) = words.split_first().context("there is no command")?;
+    let mut command = Command::new(program);
+    command.args(args).env_clear().envs(order.env.iter().cloned()).current_dir(&order.working_dir);
+    Ok(command)
+}
+
+fn not_executed(command: &Command) -> String {
+    format!("cannot execute {:?} in {:?}", command.get_program(), command.get_current_dir().unwrap_or(Path::new("/")))
 }
 
 async fn supervise(folder: &Path, mut child: Child, log: logs::Writer, signals: [unix::Signal; 3]) -> Result<Exit> {

@@ -10,6 +10,9 @@ use crate::pod::unsupported::{self, Findings, is_filled, is_set};
 pub fn fields(pod: &Pod) -> Vec<String> {
     let mut found = unsupported::anywhere(pod);
     found.check(is_set(&pod.spec().hostname), "hostname");
+    found.check(pod.spec().set_hostname_as_fqdn == Some(true), "setHostnameAsFQDN");
+    found.check(is_filled(&pod.spec().host_aliases), "hostAliases");
+    found.all_but(&pod.spec().dns_config, &[], "dnsConfig");
     let known = ["runAsUser", "runAsGroup", "runAsNonRoot", "windowsOptions"];
     found.all_but(&pod.spec().security_context, &known, "securityContext");
     for (path, container) in unsupported::containers(pod) {
