@@ -1,9 +1,29 @@
 //! One machine's Service rules, pod routes and DNS.
 
+mod catalog;
+mod dns;
+mod frontends;
+mod netlink;
+mod program;
+mod proxy;
+mod relay;
+mod routes;
+mod rules;
+mod topology;
+mod trouble;
+mod userspace;
+mod views;
+
 use std::path::PathBuf;
 
+use anyhow::Context;
+use muster_control::Store;
 use muster_objects::network::{DEFAULT_CLUSTER_CIDR, Ipv4Net, parse_range};
 use muster_rpc::{ServiceFlags, StoreFlags};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::proxy::Proxy;
+pub use crate::rules::check_nftables;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -18,7 +38,7 @@ pub struct Args {
     #[arg(long, value_name = "RANGE", default_value = DEFAULT_CLUSTER_CIDR, value_parser = parse_range)]
     cluster_cidr: Ipv4Net,
     /// Relay the Service `kubernetes` to this address, for a gateway that pods cannot reach themselves
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
     api_address: Option<String>,
     /// File that names the DNS servers for names outside the cluster
     #[arg(long, value_name = "FILE", default_value = "/etc/resolv.conf")]
@@ -34,12 +54,32 @@ enum Mode {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let (_, server) = args.service.open()?;
-    tracing::debug!(?args);
-    server.run_with(std::future::pending()).await
+    let mut removal = signal(SignalKind::user_defined1()).context("cannot handle SIGUSR1")?;
+    let (credentials, server) = args.service.open()?;
+    let identity = credentials.identity();
+    let node = identity.proxy_node().with_context(|| format!("{:?} is not a proxy's identity", identity.user()))?;
+    if args.mode == Mode::Nftables {
+        tokio::task::spawn_blocking(check_nftables).await?.map_err(anyhow::Error::msg)?;
+    }
+    let store = Store::connect(&credentials, &args.store)?;
+    let proxy = Proxy {
+        node: node.into(),
+        mode: args.mode,
+        cluster: args.cluster_cidr,
+        api_address: args.api_address,
+        resolv_conf: args.resolv_conf,
+        catalog: Default::default(),
+        topology: Default::default(),
+    };
+    // On SIGTERM the rules stay, so that a restart interrupts no Service.
+    tokio::select! {
+        ended = server.run_with(proxy.run(&store)) => return ended,
+        _ = removal.recv() => {}
+    }
+    proxy.clean_up().await
 }
 
-/// Says why this machine cannot serve Services with nftables.
-pub fn check_nftables() -> Result<(), String> {
-    Ok(())
+fn host_and_port(text: &str) -> Result<String, &'static str> {
+    let parts = text.rsplit_once(':').filter(|(host, _)| !host.is_empty() && !host.contains('/'));
+    parts.and_then(|(_, port)| port.parse::<u16>().ok()).map(|_| text.into()).ok_or("expected HOST:PORT")
 }
