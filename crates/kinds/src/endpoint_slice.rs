@@ -70,8 +70,12 @@ impl Rules for EndpointSlices {
             if endpoint["addresses"].is_blank() {
                 at.required("give at least one address");
             }
-            for (address, at) in at.each(at.at_most(endpoint["addresses"].items(), MAX_ADDRESSES)) {
-                at.spelled(address.text(), |address| check_address_of(family, address));
+            for (address, entry) in at.each(at.at_most(endpoint["addresses"].items(), MAX_ADDRESSES)) {
+                if matches!((family, address.text().contains(':')), ("IPv4", true) | ("IPv6", false)) {
+                    at.invalid(address, format_args!("must be an {family} address"));
+                } else {
+                    entry.spelled(address.text(), |address| check_address_of(family, address));
+                }
             }
         }
         let (at, mut names) = (root.child("ports"), BTreeSet::new());
@@ -107,8 +111,6 @@ impl Rules for EndpointSlices {
 
 fn check_address_of(family: &str, address: &str) -> Result<(), &'static str> {
     match family {
-        "IPv4" if address.contains(':') => Err("must be an IPv4 address"),
-        "IPv6" if !address.contains(':') => Err("must be an IPv6 address"),
         "IPv4" | "IPv6" => check_address(address),
         "FQDN" => match address.strip_suffix('.').unwrap_or(address) {
             name if name.contains('.') => names::check_dns_subdomain(name),

@@ -23,7 +23,8 @@ fn kind_of(object: &Value) -> &'static Kind {
 }
 
 fn conformed(mut object: Value) -> Value {
-    let unknown = Schema::of("v1", kind_of(&object).kind).unwrap().conform(&mut object, "").unwrap();
+    let kind = kind_of(&object);
+    let unknown = Schema::of(kind.api_version, kind.kind).unwrap().conform(&mut object, "").unwrap();
     assert_eq!(unknown, [""; 0]);
     object
 }
@@ -37,12 +38,15 @@ fn sample(part: &str, patch: Value) -> Value {
         "spec" => (json!({"kind": "Pod", "spec": spec}), "/spec"),
         "container" => (json!({"kind": "Pod", "spec": spec}), "/spec/containers/0"),
         "controller" => (json!({"kind": "ReplicationController", "spec": {"template": template}}), "/spec"),
-        whole => (json!({"kind": by_resource(&format!("{whole}s")).unwrap().kind, "spec": spec}), ""),
+        whole => (json!({"kind": all().iter().find(|it| it.singular == whole).unwrap().kind, "spec": spec}), ""),
     };
     if pointer.is_empty() && part != "pod" {
         object.as_object_mut().unwrap().remove("spec");
     }
-    object["apiVersion"] = "v1".into();
+    if part == "service" {
+        object["spec"] = json!({"ports": [{"port": 80}]});
+    }
+    object["apiVersion"] = kind_of(&object).api_version.into();
     object["metadata"] = json!({"name": "web", "namespace": kind_of(&object).namespaced.then_some("default")});
     merge(object.pointer_mut(pointer).unwrap(), &patch);
     conformed(object)
@@ -192,6 +196,52 @@ fn a_nodes_pod_range_is_set_once() {
 }
 
 #[test]
+fn a_service_sheds_what_its_new_type_has_no_use_for_and_keeps_its_address() {
+    let ports = json!([{"port": 80, "nodePort": 30000}]);
+    let spec = json!({
+        "type": "LoadBalancer", "clusterIP": "10.96.0.9", "ports": ports, "externalTrafficPolicy": "Local",
+        "healthCheckNodePort": 30001, "loadBalancerClass": "a",
+    });
+    let mut balancer = created("service", json!({"spec": spec}));
+    balancer["status"] = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}});
+    assert_eq!(row(balancer.clone()), "web|LoadBalancer|10.96.0.9|192.0.2.1|80:30000/TCP|5m|<none>");
+    for (change, kept) in [
+        (
+            json!({"type": "NodePort"}),
+            json!({"clusterIP": "10.96.0.9", "ports": ports, "externalTrafficPolicy": "Local"}),
+        ),
+        (json!({"type": "ClusterIP"}), json!({"clusterIP": "10.96.0.9"})),
+        (json!({"type": "ExternalName", "externalName": "a.b"}), json!({})),
+    ] {
+        let (mut changed, mut expected) = (balancer.clone(), kept);
+        merge(&mut changed["spec"], &change);
+        merge(&mut expected, &change);
+        kind_of(&balancer).prepare_update(&mut changed, &balancer).unwrap();
+        assert_eq!(changed, created("service", json!({"spec": expected})));
+    }
+    for (spec, fault) in [
+        (json!({"clusterIP": "10.96.0.8"}), "spec.clusterIPs[0] Invalid"),
+        (json!({"loadBalancerClass": "b"}), "spec.loadBalancerClass Invalid"),
+        (json!({"healthCheckNodePort": 30002}), "spec.healthCheckNodePort Forbidden"),
+    ] {
+        assert_eq!(update_faults(&balancer, json!({"spec": spec})), [fault]);
+    }
+}
+
+#[test]
+fn endpoints_show_their_first_addresses_and_warn_of_what_gets_no_traffic() {
+    let subset = json!({"addresses": [{"ip": "10.0.0.1"}, {"ip": "fd00::1"}], "ports": [{"name": "a", "port": 1}, {"name": "b", "port": 2}]});
+    let endpoints = json!({"subsets": [subset]});
+    assert_eq!(row(created("endpoints", endpoints.clone())), "web|10.0.0.1:1,[fd00::1]:1,10.0.0.1:2 + 1 more...|5m");
+    assert_eq!(warned_fields("endpoints", endpoints), ["subsets[0].addresses[1].ip"]);
+    let slice = created("endpointslice", json!({"addressType": "IPv4", "ports": [{"port": 80}]}));
+    assert_eq!(update_faults(&slice, json!({"addressType": "IPv6"})), ["addressType Invalid"]);
+    assert_eq!(row(slice), "web|IPv4|80|<unset>|5m");
+    let sctp = json!({"spec": {"ports": [{"port": 80, "protocol": "SCTP"}]}});
+    assert_eq!(warned_fields("service", sctp), ["spec.ports[0].protocol"]);
+}
+
+#[test]
 fn annotations_and_faults_are_bounded() {
     let mut pod = sample("metadata", json!({"annotations": {"a": "x".repeat(256 * 1024)}}));
     assert_eq!(Vec::from_iter(faults(kind_of(&pod).prepare_create(&mut pod))), ["metadata.annotations TooLong"]);
@@ -251,7 +301,8 @@ fn every_path_in_the_registry_exists_in_the_schema() {
             None => json!({*step: inner}),
         };
         // No field takes a list of lists, so a known one is refused where an unknown one is dropped.
-        Schema::of("v1", kind).unwrap().conform(&mut steps.iter().rev().fold(json!([[1]]), nest), "").is_err()
+        let api_version = all().iter().find(|each| each.kind == kind).unwrap().api_version;
+        Schema::of(api_version, kind).unwrap().conform(&mut steps.iter().rev().fold(json!([[1]]), nest), "").is_err()
     };
     assert!(!leads_somewhere("Pod", &["spec", "containers[*]", "nothing"]));
     for field in unheeded_fields() {

@@ -1,14 +1,18 @@
-//! Garbage collection, namespace deletion and event expiry.
+//! Endpoints, garbage collection, namespace deletion and event expiry.
 
 mod collector;
+mod endpoints;
 mod events;
 
+use std::net::SocketAddrV4;
 use std::time::Duration;
 
 use muster_control::{Store, lead};
+use muster_objects::network::check_endpoint_address;
 use muster_rpc::{Service, ServiceFlags, StoreFlags};
 
 use crate::collector::Collector;
+use crate::endpoints::EndpointsController;
 use crate::events::{EventSweeper, Retention};
 
 #[derive(Debug, clap::Args)]
@@ -23,6 +27,15 @@ pub struct Args {
     /// The most events kept; beyond it, the oldest go early
     #[arg(long, value_name = "N", default_value_t = 10_000)]
     max_events: usize,
+    /// The gateway's address as pods reach it, which becomes the endpoint of the Service `kubernetes`
+    #[arg(long, value_name = "IP:PORT", value_parser = parse_endpoint)]
+    advertise_api: Option<SocketAddrV4>,
+}
+
+fn parse_endpoint(text: &str) -> Result<SocketAddrV4, &'static str> {
+    let address = text.parse::<SocketAddrV4>().ok().filter(|address| address.port() != 0);
+    let address = address.ok_or("expected an IPv4 address and a port, such as 192.0.2.1:6443")?;
+    check_endpoint_address((*address.ip()).into()).map(|()| address)
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -32,6 +45,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let term = async |store: Store| {
         tokio::select! {
             never = muster_control::run(Collector::new(&store), &store) => never,
+            never = muster_control::run(EndpointsController::new(&store, args.advertise_api), &store) => never,
             never = muster_control::run(EventSweeper::new(&store, retention), &store) => never,
         }
     };
