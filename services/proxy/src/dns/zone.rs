@@ -91,7 +91,9 @@ impl Zone<'_> {
         let domain: Vec<_> = CLUSTER_DOMAIN.split('.').collect();
         let found = match labels.strip_suffix(&domain[..]).ok_or_else(|| End::Outside(name.clone()))? {
             [] => Some(vec![start_of_authority().data]),
-            ["dns-version"] => TXT::try_new(vec![SPECIFICATION.into()]).ok().map(|text| vec![RData::TXT(text)]),
+            ["dns-version"] => {
+                TXT::try_new(std::iter::once(SPECIFICATION.as_bytes())).ok().map(|text| vec![RData::TXT(text)])
+            }
             ["svc" | "pod"] | [_, "pod"] => Some(Vec::new()),
             [address, _, "pod"] => address.replace('-', ".").parse().ok().map(|address| vec![RData::A(A(address))]),
             [namespace, "svc"] => self.catalog.services.in_namespace(namespace).next().map(|_| Vec::new()),
