@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData, SubjectPublicKeyInfo,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData, SignatureAlgorithm, SubjectPublicKeyInfo,
 };
 use time::OffsetDateTime;
 
@@ -16,6 +16,8 @@ use crate::token::{Mint, Token};
 use crate::{Identity, files};
 
 const KEY_FILE: &str = "ca.key";
+/// Every client knows it, and its handshakes are the cheapest among the NIST curves.
+const ALGORITHM: &SignatureAlgorithm = &PKCS_ECDSA_P256_SHA256;
 const AUTHORITY_LIFETIME: Duration = Duration::from_hours(3650 * 24);
 const CERTIFICATE_LIFETIME: Duration = Duration::from_hours(365 * 24);
 /// Certificates count in whole seconds, and a renewal needs a few of them.
@@ -42,7 +44,7 @@ pub struct NewKey(KeyPair);
 
 impl NewKey {
     pub fn generate() -> Result<Self> {
-        Ok(Self(KeyPair::generate()?))
+        Ok(Self(KeyPair::generate_for(ALGORITHM)?))
     }
 
     /// As a DER SubjectPublicKeyInfo.
@@ -66,7 +68,7 @@ impl Authority {
     /// Reads `ca.crt` and `ca.key` from a folder, or makes them there if it has no certificate yet.
     pub fn load_or_create(folder: &Path) -> Result<Self> {
         if !fs::exists(folder.join(CA_FILE)).with_context(|| format!("cannot read {}", folder.display()))? {
-            let key = KeyPair::generate()?;
+            let key = KeyPair::generate_for(ALGORITHM)?;
             let mut parameters = parameters("muster-ca", AUTHORITY_LIFETIME);
             parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
             parameters.key_usages.push(KeyUsagePurpose::KeyCertSign);
@@ -117,8 +119,7 @@ impl Authority {
 
     /// As [`Self::issue`], for a key that was made elsewhere: see [`NewKey::public`]. It gives the certificate as PEM.
     pub fn certify(&self, identity: &Identity, hosts: &[String], public_key: &[u8]) -> Result<String> {
-        let key =
-            SubjectPublicKeyInfo::from_der(public_key).ok().filter(|key| *key.algorithm() == PKCS_ECDSA_P256_SHA256);
+        let key = SubjectPublicKeyInfo::from_der(public_key).ok().filter(|key| key.algorithm() == ALGORITHM);
         self.sign(identity, hosts, &key.context("the public key is not an ECDSA P-256 key in DER")?)
     }
 
@@ -149,4 +150,25 @@ fn parameters(common_name: &str, lifetime: Duration) -> CertificateParams {
     (parameters.not_before, parameters.not_after) = (now - CLOCK_SKEW, now + lifetime);
     parameters.key_usages.push(KeyUsagePurpose::DigitalSignature);
     parameters
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Credentials;
+
+    #[test]
+    fn a_key_made_elsewhere_is_certified_and_nothing_else_is() {
+        let authority = Authority::load_or_create(tempfile::tempdir().unwrap().path()).unwrap();
+        let (node, key) = (Identity::node("a"), NewKey::generate().unwrap());
+        let other_curve = KeyPair::generate_for(&rcgen::PKCS_ED25519).unwrap().subject_public_key_info();
+        for wrong in [&[][..], &key.public()[..40], &other_curve] {
+            assert!(authority.certify(&node, &[], wrong).is_err());
+        }
+        let certificate = authority.certify(&node, &["::1".into(), "10.0.0.1".into()], &key.public()).unwrap();
+        let credentials = Credentials::from_pems(&key.with(authority.certificate().into(), certificate)).unwrap();
+        let certificate = credentials.certificate().unwrap();
+        assert_eq!(certificate.hosts, ["::1", "10.0.0.1", "a.node.muster.internal"]);
+        assert_eq!(certificate.lifetime(), CERTIFICATE_LIFETIME);
+    }
 }
