@@ -56,7 +56,7 @@ x-node: &node
   # A node that starts again must find this empty, as a machine does after a reboot.
   tmpfs: ["/run:exec,dev,suid"]
   command:
-    - https://node-controller:7443
+    - https://node-controller:6444
     - --token-file=/join/token
     - --data-dir=/var/lib/muster
     - --runtime=cri
@@ -156,7 +156,7 @@ services:
       - --credentials=/pki
       - --store=store:7000
       - --ca-dir=/ca
-      - --join-listen=0.0.0.0:7443
+      - --join-listen=0.0.0.0:6444
       - --advertise-store=store:7000
       - --advertise-renewal=node-controller:7000
     ports: ["127.0.0.1:${MUSTER_NODE_CONTROLLER_PORT:-7003}:7000"]
@@ -233,7 +233,7 @@ services:
     restart: "no"
     hostname: node-4
     command:
-      - https://node-controller:7443
+      - https://node-controller:6444
       - --token=${MUSTER_TOKEN:-}
       - --data-dir=/var/lib/muster
       - --runtime=cri
