@@ -1,5 +1,6 @@
 //! `muster server`: a control plane that other machines join.
 
+use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -25,6 +26,9 @@ const OWN_JOIN_PATIENCE: Duration = Duration::from_secs(60);
 #[command(
     after_help = "A port of 0 is a free one. SIGTERM leaves this machine's pods running, and SIGUSR1 stops them."
 )]
+#[command(group = clap::ArgGroup::new("of_node").multiple(true).requires("node").args(
+    ["name", "node_ip", "runtime", "image_archive", "image_dir", "kubelet_port", "proxy_port"]
+))]
 pub struct Args {
     /// Folder for the objects, certificates, logs and kubeconfig
     #[arg(long, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
@@ -145,7 +149,6 @@ pub struct TokenArgs {
 
 /// `muster token`
 pub fn print_token(args: TokenArgs) -> Result<()> {
-    use std::io::Write;
     let token = join_token(&args.ca_dir.unwrap_or_else(|| ca_dir(&args.data_dir)), *args.ttl)?;
     writeln!(std::io::stdout(), "{token}").context("cannot print the token")
 }

@@ -10,9 +10,11 @@ use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
 
-use muster_testkit::objects::{name, replication_controller};
-use muster_testkit::{Signal, eventually, is_alive, until};
-use serde_json::Value;
+use muster_rpc::client::check_health;
+use muster_rpc::{Credentials, Identity, Service};
+use muster_testkit::objects::{condition, name, replication_controller};
+use muster_testkit::{Signal, eventually, is_alive, signal, until};
+use serde_json::{Value, json};
 
 /// The one line with which `muster up` gives up.
 fn refusal(dir: &Path, flags: &[&str]) -> String {
@@ -85,6 +87,57 @@ async fn a_data_directory_in_use_gets_one_line() {
     let said = refusal(cluster.dir(), &["--port=0"]);
     assert!(said.contains(&format!("the data directory {} is in use by process", cluster.dir().display())), "{said}");
     assert_eq!(cluster.items("/api/v1/namespaces").await.len(), 4);
+}
+
+#[tokio::test]
+async fn each_real_node_has_a_proxy_and_a_pod_range_of_its_own() {
+    let flags = ["--cluster-cidr=10.8.0.0/23", "--portal-net=10.9.0.0/24"];
+    let cluster = support::cluster().nodes(2).simulated(1).flags(flags).start().await;
+    let proxies = cluster.processes().into_iter().filter(|each| each.service == "proxy");
+    assert_eq!(proxies.map(|proxy| proxy.name).collect::<Vec<_>>(), ["node-1", "node-2"]);
+    let nodes = cluster.items("/api/v1/nodes").await;
+    let mut ranges: Vec<_> = nodes.iter().map(|node| node["spec"]["podCIDR"].as_str()).collect();
+    ranges.sort();
+    assert_eq!(ranges, [None, Some("10.8.0.0/24"), Some("10.8.1.0/24")]);
+    let hosts = Credentials::load(&cluster.dir().join("pki/gateway")).unwrap().certificate().unwrap().hosts;
+    assert!(["10.9.0.1", "kubernetes.default.svc"].iter().all(|name| hosts.contains(&(*name).into())), "{hosts:?}");
+
+    // A successor learns from the Nodes alone what is taken.
+    cluster.kill("node-controller").await;
+    cluster.create("/api/v1/nodes", &json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "late"}})).await;
+    let (late, complaint) = ("/api/v1/nodes/late", |node: &Value| condition(node, "NetworkUnavailable").clone());
+    let node = cluster.once(late, "a complaint", |node| complaint(node)["reason"] == "CIDRNotAvailable").await;
+    assert!(complaint(&node)["message"].as_str().unwrap().contains("10.8.0.0/23 is exhausted"), "{node}");
+    let is_recorded = |events: &Vec<Value>| events.iter().any(|event| event["reason"] == "CIDRNotAvailable");
+    until("an event", async || cluster.items("events").await, is_recorded).await;
+    cluster.delete("/api/v1/nodes/node-1").await;
+    let node = cluster.once(late, "no complaint", |node| complaint(node).is_null()).await;
+    assert_eq!(node["spec"]["podCIDR"], nodes[0]["spec"]["podCIDR"]);
+}
+
+#[tokio::test]
+async fn certificates_that_expired_while_their_process_stood_still_are_replaced() {
+    let cluster = support::cluster().nodes(1).flags(["--certificate-lifetime=5s"]).start().await;
+    let stored = || Credentials::load(&cluster.dir().join("pki/node-1")).unwrap().certificate().unwrap();
+    let (kubelet, controller) = (cluster.process("node-1").pid, cluster.process("node-controller").pid);
+    // With the node controller away too, only the supervisor can make the next one.
+    [kubelet, controller].into_iter().for_each(|pid| signal(pid, Signal::STOP));
+    let old = stored();
+    until("a successor", async || stored(), |new| new.issued > old.expires).await;
+    [kubelet, controller].into_iter().for_each(|pid| signal(pid, Signal::CONT));
+    for server in [Identity::node("node-1"), Service::NodeController.identity()] {
+        eventually("a handshake", async || check_health(cluster.channel(&Identity::administrator(), &server)).await)
+            .await;
+    }
+    assert_eq!(cluster.process("node-1").pid, kubelet);
+}
+
+#[test]
+fn overlapping_ranges_get_one_line() {
+    let dir = tempfile::tempdir().unwrap();
+    let said = refusal(&dir.path().join("data"), &["--cluster-cidr=10.0.0.0/8"]);
+    assert!(said.contains("--cluster-cidr 10.0.0.0/8 overlaps --service-cluster-ip-range 10.96.0.0/16"), "{said}");
+    assert!(!dir.path().join("data").exists());
 }
 
 #[test]

@@ -1,15 +1,20 @@
-//! `muster leave`: the end of a node.
+//! The end of a node: `muster leave`, and a first start that fails.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use muster_proto::v1::WithdrawRequest;
+use muster_proto::v1::join_service_client::JoinServiceClient;
 use muster_rpc::files::DirectoryLock;
+use muster_rpc::joining;
+use muster_rpc::status::from_status;
+use muster_rpc::token::Token;
 use rustix::process::{Pid, kill_process};
 use tokio::time::{Instant, sleep};
 
 use super::DEFAULT_DATA_DIR;
-use super::membership::Membership;
+use super::membership::{Membership, claim};
 use crate::console::say;
 use crate::supervisor::{NODE_STOP_PATIENCE, Pods};
 
@@ -43,4 +48,13 @@ pub async fn leave(LeaveArgs { data_dir }: LeaveArgs) -> Result<()> {
         membership.name
     ));
     Ok(())
+}
+
+/// Undoes the join, if it got that far.
+pub async fn withdraw(dir: &Path, token: &Token) -> Result<()> {
+    let Some(Membership { name, server, .. }) = Membership::load(dir)? else { return Ok(()) };
+    let request = WithdrawRequest { token: token.reveal(), name, claim: claim(dir)?.into() };
+    let answer = JoinServiceClient::new(joining::channel(&server, token)?).withdraw(request).await;
+    answer.map_err(|status| anyhow!(from_status(status).message))?;
+    Membership::forget(dir)
 }

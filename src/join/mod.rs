@@ -17,9 +17,11 @@ use muster_rpc::token::Token;
 use tracing::level_filters::LevelFilter;
 
 pub use self::applicant::{Applicant, NodeFlags};
+use self::leave::withdraw;
 pub use self::leave::{LeaveArgs, leave};
 use self::membership::{Membership, credential_dirs};
 use self::retry::{Failure, persist};
+use crate::console::warn;
 use crate::machine;
 use crate::supervisor::{Home, Pods, Roster, Stop, Supervisor};
 
@@ -61,15 +63,15 @@ fn server_address(text: &str) -> Result<String, &'static str> {
 }
 
 pub async fn run(args: Args, log_level: LevelFilter) -> Result<()> {
-    let stop = Stop::listen(Pods::Stay)?;
+    let mut stop = Stop::listen(Pods::Stay)?;
     let runtime = args.node.check()?;
     let earlier = Membership::load(&args.data_dir)?;
     let server = args.server.clone().or_else(|| Some(earlier.as_ref()?.server.clone()));
     let server = server.context("give the server's URL, as `muster server` prints it")?;
-    if earlier.is_some() {
-        args.check_same_cluster()?;
-    } else {
-        args.token()?;
+    let first_token = if earlier.is_none() { Some(args.token()?) } else { None };
+    match first_token {
+        Some(_) => stop.after_failure = Pods::Stop,
+        None => args.check_same_cluster()?,
     }
     let _lock = DirectoryLock::take(&args.data_dir)?;
     let home = Home::new(&args.data_dir, log_level)?;
@@ -86,7 +88,13 @@ pub async fn run(args: Args, log_level: LevelFilter) -> Result<()> {
         supervisor.restart_from_now_on();
         Ok(())
     };
-    Supervisor::run(&home, Roster::new(&home.dir, &kubelet_credentials), stop, start).await
+    let ended = Supervisor::run(&home, Roster::new(&home.dir, &kubelet_credentials), stop, start).await;
+    if let (Err(_), Some(token)) = (&ended, first_token)
+        && let Err(error) = withdraw(&home.dir, &token).await
+    {
+        warn(&format!("cannot undo the join, so the Node stays for the next start: {error:#}"));
+    }
+    ended
 }
 
 impl Args {

@@ -83,15 +83,15 @@ impl Supervisor {
             Box::pin(start(&supervisor)).await?;
             logs::keep_trimmed(&home.logs).await
         };
-        let result = tokio::select! {
-            failed = operate => failed,
-            failed = supervisor.failure() => Err(failed),
+        let (result, pods) = tokio::select! {
+            failed = operate => (failed, stop.after_failure),
+            failed = supervisor.failure() => (Err(failed), stop.after_failure),
             pods = stop.asked => {
-                *lock(&supervisor.shared.pods) = pods;
                 say("Stopping.");
-                Ok(())
+                (Ok(()), pods)
             }
         };
+        *lock(&supervisor.shared.pods) = pods;
         supervisor.stop().await;
         result
     }

@@ -26,8 +26,10 @@ impl Pods {
 }
 
 pub struct Stop {
-    /// After SIGTERM, Ctrl-C, a failure, or the supervisor's death. SIGUSR1 always stops the pods.
+    /// After SIGTERM, Ctrl-C or the supervisor's death. SIGUSR1 always stops the pods.
     pub(super) usually: Pods,
+    /// After a start that fails. It is the usual, unless changed.
+    pub after_failure: Pods,
     pub(super) asked: BoxFuture<'static, Pods>,
 }
 
@@ -41,7 +43,7 @@ impl Stop {
                 _ = with_pods.recv() => Pods::Stop,
             }
         };
-        Ok(Self { usually, asked: asked.boxed() })
+        Ok(Self { usually, after_failure: usually, asked: asked.boxed() })
     }
 }
 

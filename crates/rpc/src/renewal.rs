@@ -33,7 +33,10 @@ where
 {
     let mut last_complaint = String::new();
     while let Ok(current) = credentials.certificate() {
-        sleep_until(current.renewal_time()).await;
+        // After a failure it does not wait, even if only the save failed and the certificate in use is new.
+        if last_complaint.is_empty() {
+            sleep_until(current.renewal_time()).await;
+        }
         // Boxed, so that a process holds no memory for it during the months of waiting.
         match Box::pin(renew(&credentials, &current, &folder, &certify)).await {
             Ok(()) => {

@@ -6,12 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
+use muster_control::Store;
 use muster_objects::names::{check_dns_label, check_dns_subdomain};
 use muster_objects::resources::{CPU, EPHEMERAL_STORAGE, MEMORY, PODS};
-use muster_objects::well_known::KUBELET_ADDRESS_ANNOTATION;
+use muster_objects::well_known::{KUBELET_ADDRESS_ANNOTATION, NODES};
 use muster_objects::{ApiError, Quantity, Reason, time};
 use muster_proto::v1::join_service_server::JoinService;
-use muster_proto::v1::{JoinRequest, JoinResponse};
+use muster_proto::v1::{
+    DeleteRequest, JoinRequest, JoinResponse, Preconditions, Subresource, Target, WithdrawRequest, WithdrawResponse,
+};
 use muster_rpc::status::to_status;
 use muster_rpc::token::fingerprint;
 use muster_rpc::{Authority, Identity};
@@ -20,7 +23,7 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::{Request, Response, Status};
 
 use crate::RangeFlags;
-use crate::registry::{Application, CLAIM_ANNOTATION};
+use crate::registry::{Application, CLAIM_ANNOTATION, Holder};
 
 /// A request takes under a kilobyte.
 pub const MAX_REQUEST_BYTES: usize = 4096;
@@ -34,6 +37,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Door {
     pub authority: Arc<Authority>,
+    pub store: Store,
     pub ranges: RangeFlags,
     pub store_addresses: Vec<String>,
     pub renewal_address: String,
@@ -44,9 +48,7 @@ pub struct Door {
 impl JoinService for Door {
     async fn join(&self, request: Request<JoinRequest>) -> Result<Response<JoinResponse>, Status> {
         let request = request.into_inner();
-        let checked = request.token.parse().and_then(|token| self.authority.check_token(&token));
-        // Strangers get no line in the log, or they could fill it.
-        checked.map_err(|why| to_status(ApiError::new(Reason::Unauthorized, why)))?;
+        self.check_token(&request.token)?;
         let answer = self.admit(&request).await;
         match &answer {
             Ok(_) => tracing::info!(node = ?request.name, address = ?request.kubelet_address, "joined"),
@@ -54,9 +56,37 @@ impl JoinService for Door {
         }
         answer.map(Response::new).map_err(to_status)
     }
+
+    async fn withdraw(&self, request: Request<WithdrawRequest>) -> Result<Response<WithdrawResponse>, Status> {
+        let WithdrawRequest { token, name, claim } = request.into_inner();
+        self.check_token(&token)?;
+        match self.delete_node(&name, &fingerprint(&claim)).await {
+            Err(error) if error.reason != Reason::NotFound => Err(to_status(error)),
+            _ => Ok(Response::new(WithdrawResponse {})),
+        }
+    }
 }
 
 impl Door {
+    /// Strangers get no line in the log, or they could fill it.
+    fn check_token(&self, token: &str) -> Result<(), Status> {
+        let checked = token.parse().and_then(|token| self.authority.check_token(&token));
+        checked.map_err(|why| to_status(ApiError::new(Reason::Unauthorized, why)))
+    }
+
+    async fn delete_node(&self, name: &str, claim: &str) -> Result<(), ApiError> {
+        let target = Target::new(NODES, "", name);
+        let stored = self.store.get(target.clone(), Subresource::Unspecified).await?;
+        let node: Holder = serde_json::from_slice(&stored.json).map_err(ApiError::internal)?;
+        if node.claim.as_deref() != Some(claim) {
+            return Err(ApiError::forbidden(NODES, name, "it is another machine's"));
+        }
+        let (target, preconditions) = (Some(target), Some(Preconditions::uid(&node.uid)));
+        self.store.delete(DeleteRequest { target, preconditions, ..DeleteRequest::default() }).await?;
+        tracing::info!(node = ?name, "withdrew its join");
+        Ok(())
+    }
+
     /// The Node comes last, when nothing else can fail.
     async fn admit(&self, request: &JoinRequest) -> Result<JoinResponse, ApiError> {
         let (verdict, outcome) = oneshot::channel();

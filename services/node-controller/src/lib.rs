@@ -118,8 +118,9 @@ pub async fn run(mut args: Args) -> Result<()> {
         else {
             return std::future::pending().await;
         };
-        let (ca, ranges) = (authority.certificate().to_owned(), args.ranges.clone());
-        let door = Door { authority, ranges, store_addresses: args.advertise_store, renewal_address, applications };
+        let (ca, store, ranges) = (authority.certificate().to_owned(), store.clone(), args.ranges.clone());
+        let door =
+            Door { authority, store, ranges, store_addresses: args.advertise_store, renewal_address, applications };
         let door = JoinServiceServer::new(door).max_decoding_message_size(join::MAX_REQUEST_BYTES);
         joining::serve(listener, &credentials, &ca, door).await
     };

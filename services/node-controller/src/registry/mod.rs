@@ -15,8 +15,8 @@ use muster_proto::v1::{Collection, Write};
 use muster_rpc::Service;
 use tokio::sync::mpsc;
 
-pub use self::planner::{Application, CLAIM_ANNOTATION};
-use self::planner::{Holder, Planner};
+use self::planner::Planner;
+pub use self::planner::{Application, CLAIM_ANNOTATION, Holder};
 use self::pool::Pool;
 use crate::RangeFlags;
 use crate::fleet::Name;
