@@ -24,6 +24,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::proxy::Proxy;
 pub use crate::rules::check_nftables;
+use crate::trouble::Alarm;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -58,8 +59,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (credentials, server) = args.service.open()?;
     let identity = credentials.identity();
     let node = identity.proxy_node().with_context(|| format!("{:?} is not a proxy's identity", identity.user()))?;
+    let mut _lock = None;
     if args.mode == Mode::Nftables {
         tokio::task::spawn_blocking(check_nftables).await?.map_err(anyhow::Error::msg)?;
+        _lock = Some(rules::lock(node, args.cluster_cidr)?);
     }
     let store = Store::connect(&credentials, &args.store)?;
     let proxy = Proxy {
@@ -68,6 +71,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         cluster: args.cluster_cidr,
         api_address: args.api_address,
         resolv_conf: args.resolv_conf,
+        alarm: Alarm::new(&store, node),
         catalog: Default::default(),
         topology: Default::default(),
     };

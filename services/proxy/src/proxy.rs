@@ -13,7 +13,7 @@ use crate::catalog::{self, Catalog};
 use crate::relay::{MAX_CONNECTIONS, accept_each, splice};
 use crate::rules::{self, Rules};
 use crate::topology::{self, Place, Topology};
-use crate::trouble::persist;
+use crate::trouble::{Alarm, persist};
 use crate::{Mode, dns, routes, userspace};
 
 pub struct Proxy {
@@ -22,6 +22,7 @@ pub struct Proxy {
     pub cluster: Ipv4Net,
     pub api_address: Option<String>,
     pub resolv_conf: PathBuf,
+    pub alarm: Alarm,
     pub catalog: watch::Sender<Catalog>,
     pub topology: watch::Sender<Option<Topology>>,
 }
@@ -84,13 +85,12 @@ impl Proxy {
         routes::claim(gateway).await?;
         let (listener, api_relay) = self.open_api_relay(gateway).await?.unzip();
         let keep_rules = self.for_each(Place::clone, async |place| {
-            Rules { node: &self.node, cluster: self.cluster, range, place, api_relay, catalog: &self.catalog }
-                .keep()
-                .await
+            let Self { catalog, alarm, .. } = self;
+            Rules { node: &self.node, cluster: self.cluster, range, place, api_relay, catalog, alarm }.keep().await
         });
         tokio::select! {
             ended = keep_rules => ended,
-            ended = routes::keep(self.cluster, range, self.topology.subscribe()) => ended,
+            ended = routes::keep(self.cluster, range, self.topology.subscribe(), &self.alarm) => ended,
             ended = self.serve_dns(SocketAddr::new(gateway.into(), dns::PORT)) => ended,
             () = self.relay_api(listener) => Ok(()),
         }

@@ -1,11 +1,28 @@
-//! Trying again after a failure, without filling the log.
+//! Telling people of a fault, and trying again without filling the log.
 
 use std::time::Duration;
 
-use muster_control::Backoff;
+use muster_control::{Backoff, Recorder, Severity, Store, Subject};
+use muster_objects::Key;
 
 /// The cap bounds how late a mended machine is noticed.
 const RETRY: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(5) };
+
+/// Reports what only a person can mend, in the log and as an event on the Node.
+#[derive(Clone)]
+pub struct Alarm(Recorder, Subject);
+
+impl Alarm {
+    pub fn new(store: &Store, node: &str) -> Self {
+        // `kubectl describe` also finds a node's events under its name in place of its uid.
+        Self(Recorder::start(store, "proxy", node), Subject::new("Node", &Key::cluster_wide(node), node))
+    }
+
+    pub fn raise(&self, problem: String) {
+        tracing::warn!("{problem}");
+        self.0.record(self.1.clone(), Severity::Warning, "NetworkProblem", problem);
+    }
+}
 
 #[derive(Default)]
 pub struct Trouble {

@@ -7,7 +7,7 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, anyhow};
 use muster_objects::network::{Ipv4Net, first_address};
-use nix::libc::{EOPNOTSUPP, RTMGRP_IPV4_IFADDR, RTMGRP_IPV4_ROUTE};
+use nix::libc::{EOPNOTSUPP, RTMGRP_IPV4_IFADDR, RTMGRP_IPV4_ROUTE, RTMGRP_LINK};
 use nix::sys::socket::SockProtocol;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -16,7 +16,7 @@ use self::kernel::{Hop, Kernel, Link, VXLAN_PORT};
 use self::plan::{Mac, Path, Plan, mac_of};
 use crate::netlink::Notices;
 use crate::topology::Topology;
-use crate::trouble::Trouble;
+use crate::trouble::{Alarm, Trouble};
 
 pub const TUNNEL: &str = "muster-vxlan";
 
@@ -26,33 +26,45 @@ pub async fn claim(gateway: Ipv4Addr) -> Result<()> {
     claimed.with_context(|| format!("cannot make {gateway} a local address"))
 }
 
-/// Runs for ever. It also looks again when the machine's own addresses or routes change, since an interface that goes
+/// Runs for ever. It also looks again when the machine's interfaces, addresses or routes change, since an interface that goes
 /// down takes its routes with it.
-pub async fn keep(cluster: Ipv4Net, own: Ipv4Net, mut topology: watch::Receiver<Option<Topology>>) -> Result<()> {
-    let notices = Notices::subscribe(SockProtocol::NetlinkRoute, (RTMGRP_IPV4_IFADDR | RTMGRP_IPV4_ROUTE) as u32)
-        .context("cannot watch the machine's routes")?;
+pub async fn keep(
+    cluster: Ipv4Net,
+    own: Ipv4Net,
+    mut topology: watch::Receiver<Option<Topology>>,
+    alarm: &Alarm,
+) -> Result<()> {
+    let notices =
+        Notices::subscribe(SockProtocol::NetlinkRoute, (RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV4_ROUTE) as u32)
+            .context("cannot watch the machine's routes")?;
     let (mut applied, mut trouble) = (Plan::default(), Trouble::default());
+    let mut prunes = true;
     loop {
         let now = topology.borrow_and_update().clone().context("this node is unknown")?;
+        let known = applied.problems.clone();
         let outcome;
-        (outcome, applied) = spawn_blocking(move || (sync(cluster, own, &now, &mut applied), applied)).await?;
+        (outcome, applied) = spawn_blocking(move || (sync(cluster, own, &now, &mut applied, prunes), applied)).await?;
+        applied.problems.difference(&known).for_each(|problem| alarm.raise(problem.clone()));
         if let Err(error) = outcome {
             trouble.pause(error).await;
             continue;
         }
         trouble.end();
-        tokio::select! {
-            news = topology.changed() => news?,
-            notice = notices.next() => notice.context("cannot watch the machine's routes")?,
-        }
+        prunes = tokio::select! {
+            biased;
+            news = topology.changed() => news.map(|()| true)?,
+            notice = notices.next() => notice.map(|()| false).context("cannot watch the machine's routes")?,
+        };
     }
 }
 
 /// It writes only what differs, so the notices that it causes come to an end. One bad route holds up no other.
-fn sync(cluster: Ipv4Net, own: Ipv4Net, topology: &Topology, applied: &mut Plan) -> Result<()> {
+///
+/// A mere notice removes nothing, or two clusters on one machine would undo each other's routes without end.
+fn sync(cluster: Ipv4Net, own: Ipv4Net, topology: &Topology, applied: &mut Plan, prunes: bool) -> Result<()> {
     let (links, attachments) = kernel::machine().context("cannot list this machine's interfaces")?;
     let plan = plan::plan(cluster, own, topology, &attachments);
-    plan.problems.difference(&applied.problems).for_each(|problem| tracing::error!("{problem}"));
+    let prunes = prunes || plan.paths != applied.paths;
     applied.problems = plan.problems;
 
     let mut kernel = Kernel::open().context("cannot open a netlink socket")?;
@@ -60,12 +72,12 @@ fn sync(cluster: Ipv4Net, own: Ipv4Net, topology: &Topology, applied: &mut Plan)
     let (mut outcome, mut tunnel) = (Ok(()), None);
     if plan.paths.values().any(|path| matches!(path, Path::Tunnel { .. })) {
         outcome = open_tunnel(&mut kernel, links.get(TUNNEL), plan.mac).map(|index| tunnel = Some(index));
-    } else if links.contains_key(TUNNEL) {
+    } else if prunes && links.contains_key(TUNNEL) {
         outcome = kernel.delete_tunnel().context("cannot remove the VXLAN device");
     }
 
     let present = kernel.routes(cluster).context("cannot list the routes")?;
-    for (range, hop) in present.iter().filter(|(range, _)| !plan.paths.contains_key(range)) {
+    for (range, hop) in present.iter().filter(|(range, _)| prunes && !plan.paths.contains_key(range)) {
         let mut deleted = kernel.delete_route(*range);
         if Some(hop.interface) == tunnel {
             deleted = deleted.and(kernel.delete_far_end(*hop, mac_of(*range)));

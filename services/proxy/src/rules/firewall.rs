@@ -5,16 +5,17 @@ use muster_objects::network::Ipv4Net;
 
 use super::table::Name;
 use crate::program;
+use crate::trouble::Alarm;
 
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 
 /// Docker sets the policy of iptables' FORWARD chain to DROP, perhaps only later. The rules go last in that chain, so
 /// whatever an administrator drops there stays dropped.
-pub async fn open(table: &Name, cluster: Ipv4Net) {
+pub async fn open(table: &Name, cluster: Ipv4Net, alarm: &Alarm) {
     if tokio::fs::read(FORWARDING).await.is_ok_and(|value| value.starts_with(b"0"))
         && let Err(error) = tokio::fs::write(FORWARDING, "1").await
     {
-        tracing::error!(%error, "pods cannot reach other machines: cannot set net.ipv4.ip_forward to 1");
+        alarm.raise(format!("pods cannot reach other machines: cannot set net.ipv4.ip_forward to 1: {error}"));
     }
     let mut is_open = program::find("iptables").is_some();
     for side in ["-s", "-d"] {
@@ -22,14 +23,15 @@ pub async fn open(table: &Name, cluster: Ipv4Net) {
             && iptables("-C", side, table, cluster).await.is_err()
             && let Err(error) = iptables("-A", side, table, cluster).await
         {
-            tracing::warn!("cannot let {cluster} through iptables' FORWARD chain, where Docker drops it: {error:#}");
+            alarm
+                .raise(format!("cannot let {cluster} through iptables' FORWARD chain, which Docker closes: {error:#}"));
             is_open = false;
         }
     }
     let chains = program::run("nft", &["list", "chains"], "").await.unwrap_or_default();
     for (table, chain) in dropping(&chains).into_iter().filter(|found| !(is_open && *found == ("ip filter", "FORWARD")))
     {
-        tracing::warn!(table, chain, "this firewall drops forwarded packets: pods need it to accept {cluster}");
+        alarm.raise(format!("chain {chain:?} of table {table:?} drops forwarded packets: it must accept {cluster}"));
     }
 }
 

@@ -8,6 +8,8 @@ mod table;
 
 use std::io;
 use std::net::SocketAddrV4;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use anyhow::{Context, Result};
 use muster_objects::network::Ipv4Net;
@@ -25,9 +27,11 @@ use crate::frontends::{Frontends, Viewpoint};
 use crate::netlink::{Body, Notices, Socket};
 use crate::program;
 use crate::topology::Place;
-use crate::trouble::Trouble;
+use crate::trouble::{Alarm, Trouble};
 
 const BRIDGE_FILTERING: &str = "/proc/sys/net/bridge/bridge-nf-call-iptables";
+/// What fits in an abstract socket's name.
+const MAX_LOCK_NAME_BYTES: usize = 107;
 const NFTA_TABLE_NAME: u16 = 1;
 
 pub struct Rules<'a> {
@@ -37,6 +41,7 @@ pub struct Rules<'a> {
     pub place: &'a Place,
     pub api_relay: Option<SocketAddrV4>,
     pub catalog: &'a watch::Sender<Catalog>,
+    pub alarm: &'a Alarm,
 }
 
 impl Rules<'_> {
@@ -44,7 +49,7 @@ impl Rules<'_> {
     pub async fn keep(&self) -> Result<()> {
         // Rules that an earlier proxy left go on working until all is known.
         self.catalog.subscribe().wait_for(Catalog::is_complete).await?;
-        let (name, mut trouble) = (Name::of(self.node), Trouble::default());
+        let (name, mut trouble) = (Name::of(self.node, self.cluster), Trouble::default());
         loop {
             if let Err(error) = self.sync(&name, &mut trouble).await {
                 trouble.pause(error.context("the Service rules are out of date")).await;
@@ -53,7 +58,7 @@ impl Rules<'_> {
     }
 
     async fn sync(&self, name: &Name, trouble: &mut Trouble) -> Result<()> {
-        firewall::open(name, self.cluster).await;
+        firewall::open(name, self.cluster, self.alarm).await;
         let notices = Notices::subscribe(SockProtocol::NetlinkNetFilter, 1 << (NFNLGRP_NFTABLES - 1))
             .context("cannot watch nftables")?;
         let bridge_is_filtered = tokio::fs::read(BRIDGE_FILTERING).await.is_ok_and(|value| value.starts_with(b"1"));
@@ -97,9 +102,18 @@ impl Rules<'_> {
     }
 }
 
+/// Keeps a second cluster on this machine from taking over the node's table, for as long as the result lives. Like the
+/// table, an abstract socket belongs to the network namespace.
+pub fn lock(node: &str, cluster: Ipv4Net) -> Result<UnixDatagram> {
+    let name: Vec<_> = Name::of(node, cluster).as_str().bytes().take(MAX_LOCK_NAME_BYTES).collect();
+    UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?).with_context(|| {
+        format!("another proxy on this machine serves a node {node:?} in {cluster}: stop it, or change --cluster-cidr")
+    })
+}
+
 /// Removes all that [`Rules::keep`] made.
 pub async fn remove(node: &str, cluster: Ipv4Net) -> Result<()> {
-    let name = Name::of(node);
+    let name = Name::of(node, cluster);
     firewall::close(&name, cluster).await;
     apply(&name.deletion()).await.context("cannot remove the Service rules")
 }

@@ -12,15 +12,16 @@ const MARK: &str = "0x4000";
 const FRONTEND: &str = "ip daddr . meta l4proto . th dport";
 const FRONTEND_TYPE: &str = "ipv4_addr . inet_proto . inet_service";
 
-/// Names a node's table. It holds nothing that `nft` could take for syntax.
+/// Names a node's table, apart from that of a namesake in a cluster with another range. It holds nothing that `nft`
+/// could take for syntax.
 #[derive(Clone)]
 pub struct Name(String);
 
 impl Name {
-    pub fn of(node: &str) -> Self {
+    pub fn of(node: &str, cluster: Ipv4Net) -> Self {
         let plain = |letter: char| if letter.is_ascii_alphanumeric() || "-.".contains(letter) { letter } else { '_' };
         // The kernel takes 255 bytes.
-        Self("muster-".chars().chain(node.chars().map(plain)).take(255).collect())
+        Self(format!("muster-{}-", cluster.network()).chars().chain(node.chars().map(plain)).take(255).collect())
     }
 
     pub fn as_str(&self) -> &str {
@@ -129,7 +130,8 @@ mod tests {
 
     #[test]
     fn a_node_name_cannot_carry_syntax_into_a_command() {
-        assert_eq!(Name::of("a.b-1; flush\n\"{").to_string(), "ip muster-a.b-1__flush___");
-        assert_eq!(Name::of(&"n".repeat(253)).as_str().len(), 255);
+        let cluster = "10.244.0.0/14".parse().unwrap();
+        assert_eq!(Name::of("a.b-1; flush\n\"{", cluster).to_string(), "ip muster-10.244.0.0-a.b-1__flush___");
+        assert_eq!(Name::of(&"n".repeat(253), cluster).as_str().len(), 255);
     }
 }

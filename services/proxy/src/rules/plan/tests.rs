@@ -44,6 +44,10 @@ impl Kernel {
     }
 }
 
+fn new_planner() -> Planner {
+    Planner::new(Name::of("n", Ipv4Net::default()))
+}
+
 fn service(number: u8, [sticky, local, guarded, external]: [bool; 4]) -> Value {
     json!({
         "spec": {
@@ -65,7 +69,7 @@ fn endpoints(hosts: &[u8]) -> Value {
 
 #[test]
 fn one_endpoint_change_touches_only_its_own_elements() {
-    let (mut catalog, mut frontends, mut planner) = (Catalog::default(), frontends(), Planner::new(Name::of("n")));
+    let (mut catalog, mut frontends, mut planner) = (Catalog::default(), frontends(), new_planner());
     for (name, address) in [("a", "10.96.0.1"), ("b", "10.96.0.2")] {
         catalog.set_service(name, Some(json!({"spec": {"clusterIP": address, "ports": [{"port": 80}]}})));
         catalog.set_endpoints(name, endpoints(&[2, 3]));
@@ -74,8 +78,8 @@ fn one_endpoint_change_touches_only_its_own_elements() {
     catalog.set_endpoints("b", endpoints(&[2, 4]));
     assert_eq!(
         planner.plan(&frontends.update(&catalog, [&Key::new("shop", "b")])),
-        "delete element ip muster-n inside-tcp { 10.96.0.2 . 80 . 1, }\n\
-         add element ip muster-n inside-tcp { 10.96.0.2 . 80 . 1 : 10.244.0.4 . 8080, }\n"
+        "delete element ip muster-0.0.0.0-n inside-tcp { 10.96.0.2 . 80 . 1, }\n\
+         add element ip muster-0.0.0.0-n inside-tcp { 10.96.0.2 . 80 . 1 : 10.244.0.4 . 8080, }\n"
     );
 }
 
@@ -90,7 +94,7 @@ proptest! {
         ),
     ) {
         let (mut catalog, mut known) = (Catalog::default(), frontends());
-        let (mut planner, mut kernel) = (Planner::new(Name::of("n")), Kernel::default());
+        let (mut planner, mut kernel) = (new_planner(), Kernel::default());
         for batch in batches {
             let mut keys = Vec::new();
             for (number, traits, hosts) in batch {
@@ -102,7 +106,7 @@ proptest! {
             kernel.run(&planner.plan(&known.update(&catalog, &keys)));
         }
         let (all, mut fresh) = (|| catalog.services.iter().map(|(key, _)| key), Kernel::default());
-        fresh.run(&Planner::new(Name::of("n")).plan(&frontends().update(&catalog, all())));
+        fresh.run(&new_planner().plan(&frontends().update(&catalog, all())));
         prop_assert_eq!(kernel, fresh);
         prop_assert_eq!(planner.plan(&known.update(&catalog, all())), "");
     }
