@@ -76,7 +76,7 @@ fn check_owners(owners: &[OwnerReference], at: &Field) {
     }
 }
 
-fn check_finalizers(finalizers: &[String], old: Option<&Value>, at: &Field) {
+pub fn check_finalizers(finalizers: &[String], old: Option<&Value>, at: &Field) {
     for (finalizer, entry) in at.each(finalizers) {
         at.spelled(finalizer, names::check_qualified_name);
         entry.spelled(finalizer, check_finalizer_domain);
@@ -93,7 +93,7 @@ fn check_finalizers(finalizers: &[String], old: Option<&Value>, at: &Field) {
     }
 }
 
-pub fn check_finalizer_domain(finalizer: &str) -> Result<(), &'static str> {
+fn check_finalizer_domain(finalizer: &str) -> Result<(), &'static str> {
     if finalizer.contains('/') || STANDARD_FINALIZERS.contains(&finalizer) {
         Ok(())
     } else {

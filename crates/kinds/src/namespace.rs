@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::field::Field;
 use crate::json::{Edit, Read};
 use crate::kind::Rules;
-use crate::{Column, Kind, SelectableField, metadata, table};
+use crate::{Column, Kind, SelectableField, table};
 
 pub const KIND: Kind = Kind {
     resource: well_known::NAMESPACES,
@@ -34,6 +34,11 @@ const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 /// Stands for the namespace's contents, which go before it does.
 const CONTENTS_FINALIZER: &str = "kubernetes";
 
+/// No other would hold the namespace, and none could be removed, since there is no `finalize` route.
+fn check_finalizer_is_ours(finalizer: &str) -> Result<(), &'static str> {
+    if finalizer == CONTENTS_FINALIZER { Ok(()) } else { Err("is not supported here: put it in metadata.finalizers") }
+}
+
 struct Namespaces;
 
 impl Rules for Namespaces {
@@ -59,7 +64,7 @@ impl Rules for Namespaces {
     fn validate(&self, namespace: &Value, _: Option<&Value>, root: &Field) {
         for finalizer in namespace["spec"]["finalizers"].items() {
             root.child("spec.finalizers").spelled(finalizer.text(), names::check_qualified_name);
-            root.child("spec.finalizers").spelled(finalizer.text(), metadata::check_finalizer_domain);
+            root.child("spec.finalizers").spelled(finalizer.text(), check_finalizer_is_ours);
         }
     }
 

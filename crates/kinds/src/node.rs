@@ -61,9 +61,12 @@ impl Rules for Nodes {
         spec.fill("podCIDR", spec["podCIDRs"][0].clone());
     }
 
-    /// A node may register with a status.
+    /// A node may register with a status, but only a probe makes it Ready.
     fn initial_status(&self, node: &Value) -> Option<Value> {
         let mut status = node.get("status").cloned().unwrap_or_else(|| json!({}));
+        let others = status["conditions"].items().iter().filter(|each| each["type"] != "Ready");
+        let others: Vec<_> = others.cloned().collect();
+        status.set("conditions", Some(others).filter(|others| !others.is_empty()));
         status.fill("allocatable", status["capacity"].clone());
         Some(status)
     }

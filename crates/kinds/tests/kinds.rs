@@ -359,8 +359,10 @@ fn the_other_kinds_rows_read_as_kubernetes_prints_them() {
         "metadata": {"labels": {"node-role.kubernetes.io/edge": ""}}, "spec": {"unschedulable": true},
         "status": {"conditions": [{"type": "Ready", "status": "Unknown"}], "addresses": [{"type": "InternalIP", "address": "10.0.0.1"}]},
     });
+    let mut probed = created("node", node.clone());
+    probed["status"]["conditions"] = node["status"]["conditions"].clone();
     assert_eq!(
-        row(created("node", node)),
+        row(probed),
         "web|NotReady,SchedulingDisabled|edge|5m||10.0.0.1|<none>|<unknown>|<unknown>|<unknown>"
     );
     let event = json!({

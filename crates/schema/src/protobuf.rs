@@ -1,5 +1,7 @@
 //! Reads request bodies in Kubernetes' protobuf encoding, guided by the table.
 
+use std::cell::Cell;
+
 use base64::Engine;
 use jiff::Timestamp;
 use muster_objects::ApiError;
@@ -13,6 +15,16 @@ const MAGIC: &[u8] = b"k8s\0";
 /// Only custom resource schemas nest without end. This keeps them within what the JSON parser reads back.
 const MAX_DEPTH: usize = 60;
 
+/// Two bytes can make a value of hundreds, so the limit on a body's size does not bound the memory that it takes.
+const MAX_VALUES: usize = 100_000;
+
+/// How deep the reader is, and how many values it has made in all.
+#[derive(Clone, Copy)]
+struct Depth<'a> {
+    levels: usize,
+    values: &'a Cell<usize>,
+}
+
 type Decoded<T> = Result<T, &'static str>;
 
 /// The JSON form of an `application/vnd.kubernetes.protobuf` body. Unknown field numbers are skipped.
@@ -24,7 +36,7 @@ pub fn protobuf_to_json(body: &[u8]) -> Result<Value, ApiError> {
     let Some(id) = TypeId::of_kind(api_version, kind).or_else(options) else {
         return Err(ApiError::bad_request(format_args!("no kind {kind:?} is known in version {api_version:?}")));
     };
-    let mut members = read_struct(id, message, 0).map_err(malformed)?;
+    let mut members = read_struct(id, message, Depth { levels: 0, values: &Cell::new(0) }).map_err(malformed)?;
     members.insert("apiVersion".into(), api_version.into());
     members.insert("kind".into(), kind.into());
     Ok(Value::Object(members))
@@ -95,12 +107,12 @@ fn text(bytes: &[u8]) -> Decoded<&str> {
     str::from_utf8(bytes).map_err(|_| "a string is not UTF-8")
 }
 
-fn read_struct(id: TypeId, message: &[u8], depth: usize) -> Decoded<Map<String, Value>> {
-    if depth > MAX_DEPTH {
+fn read_struct(id: TypeId, message: &[u8], depth: Depth) -> Decoded<Map<String, Value>> {
+    if depth.levels > MAX_DEPTH {
         return Err("its messages are nested too deeply");
     }
     let mut members = Map::new();
-    read_members(id, &[], message, &mut members, depth + 1)?;
+    read_members(id, &[], message, &mut members, Depth { levels: depth.levels + 1, ..depth })?;
     Ok(members)
 }
 
@@ -110,7 +122,7 @@ fn read_members(
     within: &[u8],
     message: &[u8],
     members: &mut Map<String, Value>,
-    depth: usize,
+    depth: Depth,
 ) -> Decoded<()> {
     each_field(message, |number, wire| {
         let leads_here = |field: &&Field| match field.numbers.strip_prefix(within) {
@@ -125,7 +137,7 @@ fn read_members(
     })
 }
 
-fn read_member(field: &Field, wire: Wire, members: &mut Map<String, Value>, depth: usize) -> Decoded<()> {
+fn read_member(field: &Field, wire: Wire, members: &mut Map<String, Value>, depth: Depth) -> Decoded<()> {
     let member = members.entry(field.name.get()).or_insert_with(|| scalar::zero(field.shape));
     match (field.shape, &mut *member) {
         (Shape::List(element), Value::Array(items)) if !field.wrapped => {
@@ -145,7 +157,10 @@ fn read_member(field: &Field, wire: Wire, members: &mut Map<String, Value>, dept
     Ok(())
 }
 
-fn read(shape: Shape, wire: Wire, depth: usize) -> Decoded<Value> {
+fn read(shape: Shape, wire: Wire, depth: Depth) -> Decoded<Value> {
+    if depth.values.replace(depth.values.get() + 1) >= MAX_VALUES {
+        return Err("it holds too many values");
+    }
     Ok(match shape {
         Shape::Bool => (wire.number()? != 0).into(),
         Shape::Int32 => (wire.number()? as i32).into(),

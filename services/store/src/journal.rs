@@ -64,11 +64,13 @@ impl<B: Backend> Journal<B> {
 
     /// Makes changes durable and then visible. They follow the current version in order.
     pub async fn commit(&mut self, mut changes: Vec<Change>) -> Result<(), Failure> {
-        let give_up = Instant::now() + PATIENCE;
+        let began = Instant::now();
+        let give_up = began + PATIENCE;
         while !changes.is_empty() {
             let next = Head { version: self.head.version + changes.len() as u64, ..self.head };
             let error = match self.backend.commit(Some(self.head), next, changes.iter().map(entry).collect()).await {
                 Ok(true) => {
+                    muster_telemetry::metrics::commit(changes.len(), began.elapsed());
                     self.publish(next, changes);
                     break;
                 }

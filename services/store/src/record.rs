@@ -109,6 +109,8 @@ pub struct Change {
     /// For a removal, the object's last state under the version of the removal.
     pub after: Arc<Record>,
     pub removed: bool,
+    /// The trace context of the write, if it was traced.
+    pub traceparent: Option<Arc<str>>,
 }
 
 impl Change {

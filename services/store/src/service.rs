@@ -9,12 +9,14 @@ use muster_proto::v1::write::Operation;
 use muster_proto::v1::{
     AuthorizeRequest, AuthorizeResponse, BatchRequest, BatchResponse, CreateRequest, CreateResponse, DeleteRequest,
     DeleteResponse, GetRequest, GetResponse, LeadRequest, LeadResponse, ListRequest, ListResponse, Object, Outcome,
-    PatchRequest, PatchResponse, UpdateRequest, UpdateResponse, WatchRequest, WatchResponse, WriteResult,
+    PatchRequest, PatchResponse, UpdateRequest, UpdateResponse, WatchRequest, WatchResponse, Write, WriteResult,
 };
 use muster_rpc::Identity;
 use muster_rpc::status::{to_failure, to_status};
+use muster_telemetry::{span, trace};
 use tokio::sync::mpsc;
 use tonic::{Request, Response, Status, Streaming};
+use tracing::Span;
 
 use crate::access::Access;
 use crate::leaders::Leaders;
@@ -42,7 +44,8 @@ impl StoreApi {
         operation: fn(T) -> Operation,
     ) -> Result<Option<WriteResult>, Status> {
         let (caller, request) = opened(request)?;
-        let call = Call { caller, writes: vec![operation(request).into()], fence: None, wants_objects: true };
+        let write = Write { operation: Some(operation(request)), traceparent: trace::current() };
+        let call = Call { caller, writes: vec![write], fence: None, wants_objects: true };
         let answer = self.writes.submit(call).await.map_err(to_status)?.pop();
         answer.map(|answer| answer.result).transpose().map_err(to_status)
     }
@@ -70,6 +73,15 @@ fn authorized_filter(
     Access { verb, resource: filter.kind.resource, subresource: "", namespace: &filter.namespace, name, node }
         .check(caller)?;
     Ok(filter)
+}
+
+/// Gives a traced write of a batch a span of its own, whose context then goes to the watchers.
+fn continue_trace(write: &mut Write) -> Option<Span> {
+    let parent = Some(std::mem::take(&mut write.traceparent)).filter(|parent| !parent.is_empty())?;
+    let resource = muster_kinds::by_resource(write.resource())?.resource;
+    let span = span!(&parent, format_args!("{} {resource}", write.verb()), otel.kind = "server");
+    write.traceparent = trace::parent_text(&span);
+    Some(span)
 }
 
 fn outcome(Answer { result, catch_up_version }: Answer) -> Outcome {
@@ -100,11 +112,12 @@ impl StoreService for StoreApi {
     }
 
     async fn batch(&self, request: Request<BatchRequest>) -> Reply<BatchResponse> {
-        let (caller, BatchRequest { writes, fence }) = opened(request)?;
+        let (caller, BatchRequest { mut writes, fence }) = opened(request)?;
         if writes.len() > MAX_BATCH_WRITES {
             let message = format!("writes has {} entries, and a batch takes {MAX_BATCH_WRITES}", writes.len());
             return Err(to_status(ApiError::new(Reason::RequestEntityTooLarge, message)));
         }
+        let _until_answered: Vec<_> = writes.iter_mut().filter_map(continue_trace).collect();
         let answers =
             self.writes.submit(Call { caller, writes, fence, wants_objects: false }).await.map_err(to_status)?;
         Ok(BatchResponse { outcomes: answers.into_iter().map(outcome).collect() }.into())

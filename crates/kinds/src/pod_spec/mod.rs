@@ -35,6 +35,7 @@ pub fn validate_template(template: &Value, at: &Field) {
     if let Some(meta) = at.child("metadata").decode::<ObjectMeta>(&template["metadata"]) {
         metadata::check_labels(&meta.labels, &at.child("labels"));
         metadata::check_annotations(&meta.annotations, &at.child("annotations"));
+        metadata::check_finalizers(list_of(&meta.finalizers), None, &at.child("metadata.finalizers"));
         check_annotations(&template["metadata"]["annotations"], &at.child("annotations"));
     }
     validate(&template["spec"], &at.child("spec"));

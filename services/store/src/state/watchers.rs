@@ -30,11 +30,12 @@ pub enum Start {
 pub struct Event {
     kind: WatchEventType,
     record: Arc<Record>,
+    traceparent: Option<Arc<str>>,
 }
 
 impl Event {
     pub fn added(record: Arc<Record>) -> Self {
-        Self { kind: WatchEventType::Added, record }
+        Self { kind: WatchEventType::Added, record, traceparent: None }
     }
 
     /// What a change looks like through a filter.
@@ -47,7 +48,7 @@ impl Event {
             (Some(_), None) if change.removed => (WatchEventType::Deleted, change.after.clone()),
             (Some(before), None) => (WatchEventType::Deleted, before.restamped(change.after.version)),
         };
-        Some(Self { kind, record })
+        Some(Self { kind, record, traceparent: change.traceparent.clone() })
     }
 }
 
@@ -92,7 +93,7 @@ impl Watcher {
     fn drain(&mut self, store_version: u64) -> WatchResponse {
         let (mut events, mut bytes, mut last_version) = (Vec::new(), 0, store_version);
         while bytes < RESPONSE_BYTES
-            && let Some(Event { kind, record }) = self.next_event()
+            && let Some(Event { kind, record, traceparent }) = self.next_event()
         {
             let (namespace, name) = (record.key.namespace.to_string(), record.key.name.to_string());
             events.push(WatchEvent {
@@ -100,7 +101,7 @@ impl Watcher {
                 namespace,
                 name,
                 object: Some(record.to_object()),
-                traceparent: String::new(),
+                traceparent: traceparent.as_deref().unwrap_or_default().into(),
             });
             (bytes, last_version) = (bytes + record.json.len(), record.version);
         }

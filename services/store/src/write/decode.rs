@@ -6,6 +6,7 @@ use muster_proto::v1::FieldValidation;
 use muster_schema::Schema;
 use serde_json::Value;
 
+use super::bulk::Bulk;
 use super::members;
 
 /// Far above any real object. It stays below the 128 levels at which JSON readers stop, so that a stored object can
@@ -14,6 +15,7 @@ pub const MAX_DEPTH: usize = 100;
 const MAX_WARNING_BYTES: usize = 256;
 
 pub fn parse(json: &[u8]) -> Result<Value, ApiError> {
+    Bulk::default().add(json)?;
     serde_json::from_slice(json)
         .map_err(|error| ApiError::bad_request(format_args!("the body is not valid JSON: {error}")))
 }

@@ -2,6 +2,7 @@
 
 mod address;
 mod allocate;
+mod bulk;
 mod create;
 mod decode;
 mod delete;
@@ -35,9 +36,11 @@ use crate::claims::Ranges;
 use crate::record::{Change, Record, to_json};
 use crate::state::State;
 
-/// With its key it fits one commit, and it leaves room to mark an object of Kubernetes' 1 MiB for deletion.
-const MAX_OBJECT_BYTES: usize = 1400 * 1024;
-/// An object that grew to the limit must still take a deletion mark.
+/// What a create, update or patch may grow an object to. It holds Kubernetes' 1 MiB of data with its metadata.
+const MAX_OBJECT_BYTES: usize = 1280 * 1024;
+/// An object of that size must still take a node and a status, and after those a deletion mark. With both, and with its
+/// key, it fits one commit.
+const STATUS_ROOM_BYTES: usize = 120 * 1024;
 const DELETION_MARK_BYTES: usize = 1024;
 
 pub struct Context<'a> {
@@ -85,7 +88,15 @@ impl Draft {
 
 impl Context<'_> {
     pub fn decide(&mut self, write: Write) -> Result<Decision, ApiError> {
-        let mut draft = match write.operation.ok_or_else(|| ApiError::bad_request("the write has no operation"))? {
+        let operation = write.operation.ok_or_else(|| ApiError::bad_request("the write has no operation"))?;
+        let max_bytes = match operation {
+            Operation::Create(_) | Operation::Update(_) | Operation::Patch(_) => MAX_OBJECT_BYTES,
+            Operation::Bind(_) | Operation::SetStatus(_) | Operation::SetOwner(_) => {
+                MAX_OBJECT_BYTES + STATUS_ROOM_BYTES
+            }
+            Operation::Delete(_) => MAX_OBJECT_BYTES + STATUS_ROOM_BYTES + DELETION_MARK_BYTES,
+        };
+        let mut draft = match operation {
             Operation::Create(request) => self.create(request),
             Operation::Update(request) => self.update(request),
             Operation::Patch(request) => self.patch(request),
@@ -96,7 +107,7 @@ impl Context<'_> {
         }?;
         restrict::check(self.caller, &draft)?;
         self.allocate(&mut draft)?;
-        self.conclude(draft)
+        self.conclude(draft, max_bytes, Some(write.traceparent).filter(|parent| !parent.is_empty()).map(Arc::from))
     }
 
     /// The latest change to the write's resource, staged ones included.
@@ -114,7 +125,7 @@ impl Context<'_> {
         address.authorized(self.caller, verb, subresource, self.get(address.kind, &address.key).cloned())
     }
 
-    fn conclude(&self, draft: Draft) -> Result<Decision, ApiError> {
+    fn conclude(&self, draft: Draft, max_bytes: usize, traceparent: Option<Arc<str>>) -> Result<Decision, ApiError> {
         let Draft { address: Address { kind, key }, before, mut object, warnings, options, part } = draft;
         let removed = self.is_due_for_removal(kind, &key, &object);
         if let Some(unchanged) = before.as_ref().filter(|before| !removed && before.json == to_json(&object)) {
@@ -129,13 +140,12 @@ impl Context<'_> {
             None => 0,
         };
         let after = Arc::new(Record::seal(kind, key, version, &mut object));
-        if after.json.len() > MAX_OBJECT_BYTES + if after.is_deleting { DELETION_MARK_BYTES } else { 0 } {
-            let message =
-                format!("the object would take {} bytes, and the limit is {MAX_OBJECT_BYTES}", after.json.len());
+        if after.json.len() > before.as_ref().map_or(0, |before| before.json.len()).max(max_bytes) {
+            let message = format!("the object would take {} bytes, and the limit is {max_bytes}", after.json.len());
             return Err(ApiError::new(Reason::RequestEntityTooLarge, message).about(kind.resource, &after.key.name));
         }
         let result = WriteResult { object: Some(part.view(&after)?), warnings, removed };
-        Ok(Decision { result, change: (!options.dry_run).then_some(Change { before, after, removed }) })
+        Ok(Decision { result, change: (!options.dry_run).then_some(Change { before, after, removed, traceparent }) })
     }
 }
 

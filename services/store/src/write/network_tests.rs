@@ -101,10 +101,8 @@ fn pod_ranges_never_overlap_each_other_or_the_services() {
 fn a_kubelet_describes_its_node_but_does_not_steer_pods_to_it() {
     let (mut bench, own) = (Bench { caller: Identity::node("a"), ..Bench::new() }, Target::new("nodes", "", "a"));
     let label = |key: &str, value: Value| json!({"metadata": {"name": "a", "labels": {key: value}}});
-    let ready = json!({"metadata": {"name": "a"}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
-    for node in [ready, label("node-role.kubernetes.io/db", "".into())] {
-        assert_eq!(bench.write(create("nodes", &node)).unwrap_err().reason, Reason::Forbidden);
-    }
+    let with_role = create("nodes", &label("node-role.kubernetes.io/db", "".into()));
+    assert_eq!(bench.write(with_role).unwrap_err().reason, Reason::Forbidden);
     let spec = json!({"taints": [{"key": "a", "effect": "NoSchedule"}], "unschedulable": true});
     bench.write(create("nodes", &json!({"metadata": {"name": "a"}, "spec": spec}))).unwrap();
     bench.caller = Identity::administrator();

@@ -7,6 +7,7 @@ use muster_schema::Schema;
 use serde_json::Value;
 
 use super::MAX_OBJECT_BYTES;
+use super::bulk::Bulk;
 use super::decode::{MAX_DEPTH, depth, too_deep};
 use crate::record::to_json;
 
@@ -17,6 +18,11 @@ const MAX_COPIED_BYTES: usize = 2 * MAX_OBJECT_BYTES;
 
 /// After an error the document may be half patched.
 pub fn apply(document: &mut Value, patch_type: PatchType, patch: Value, schema: Schema) -> Result<(), ApiError> {
+    merge(document, patch_type, patch, schema)?;
+    Bulk::default().add(&to_json(document))
+}
+
+fn merge(document: &mut Value, patch_type: PatchType, patch: Value, schema: Schema) -> Result<(), ApiError> {
     match patch_type {
         PatchType::Unspecified => Err(ApiError::bad_request("patch_type is required")),
         PatchType::Json => apply_operations(document, patch),
@@ -36,14 +42,18 @@ fn apply_operations(document: &mut Value, patch: Value) -> Result<(), ApiError> 
     if operations.len() > MAX_OPERATIONS {
         return Err(too_large(format!("a JSON patch takes at most {MAX_OPERATIONS} operations")));
     }
-    let mut copied = 0;
+    let (mut copied, mut bulk) = (0, Bulk::default());
     for (index, operation) in operations.iter().enumerate() {
-        let mut fetch = |from: &str| document.pointer(from).inspect(|value| copied += to_json(value).len());
+        let mut fetch = |from: &str| {
+            let json = document.pointer(from).map(to_json).unwrap_or_default();
+            copied += json.len();
+            bulk.add(&json).map(|()| document.pointer(from))
+        };
         let placed = match operation {
             PatchOperation::Add(add) => Some(&add.value),
             PatchOperation::Replace(replace) => Some(&replace.value),
-            PatchOperation::Copy(copy) => fetch(copy.from.as_str()),
-            PatchOperation::Move(moved) => fetch(moved.from.as_str()),
+            PatchOperation::Copy(copy) => fetch(copy.from.as_str())?,
+            PatchOperation::Move(moved) => fetch(moved.from.as_str())?,
             PatchOperation::Remove(_) | PatchOperation::Test(_) => None,
         };
         if placed.is_some_and(|value| operation.path().count() + depth(value) > MAX_DEPTH) {

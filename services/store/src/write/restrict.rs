@@ -57,9 +57,6 @@ pub(super) fn check(caller: &Identity, draft: &Draft) -> Result<(), ApiError> {
 }
 
 fn node_refusal(new: &Value, old: Option<&Value>) -> Option<String> {
-    if old.is_none() && items(&new["status"]["conditions"]).iter().any(|condition| condition["type"] == "Ready") {
-        return Some("register with a Ready condition: the node controller finds that out".into());
-    }
     let mut fixed = NEVER_SET.iter().chain(if old.is_some() { SET_ONCE } else { &[] });
     let old = old.unwrap_or(&Value::Null);
     if let Some((part, name)) = fixed.find(|(part, name)| old[part][name] != new[part][name]) {

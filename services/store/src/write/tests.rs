@@ -80,6 +80,7 @@ fn bad_creates_are_refused_for_their_own_reason() {
         (changed("/spec/containers", json!("text")), Reason::BadRequest),
         (changed("/metadata", json!({"name": "b", "resourceVersion": "3"})), Reason::BadRequest),
         (changed("/metadata", json!({"name": "b", "namespace": "absent"})), Reason::NotFound),
+        (changed("/spec/containers", vec![json!({}); 30_000].into()), Reason::RequestEntityTooLarge),
         (changed("/metadata", json!({})), Reason::Invalid),
         (changed("/metadata/name", json!("a/b")), Reason::Invalid),
         (changed("/spec/containers/0/command", json!(["x".repeat(MAX_OBJECT_BYTES)])), Reason::RequestEntityTooLarge),
@@ -249,6 +250,43 @@ fn a_namespace_closes_at_once_and_goes_only_when_empty() {
     bench.write(delete(&other, None)).unwrap();
     assert_eq!(bench.get(&other), None);
     assert_eq!(refused(&mut bench, delete(&Target::new("namespaces", "", "default"), None)), Reason::Forbidden);
+}
+
+#[test]
+fn the_largest_pod_is_still_bound_run_and_deleted() {
+    let (mut bench, mut large) = (Bench::new(), pod("a"));
+    let dry_run = WriteOptions { dry_run: true, ..WriteOptions::default() };
+    let room = MAX_OBJECT_BYTES - to_json(&bench.write(create_pod_with(&large, dry_run)).unwrap()).len();
+    large["spec"]["containers"][0]["command"][1] = "x".repeat(room - 32).into();
+    bench.write(create("pods", &large)).unwrap();
+    bench.write(bind(&Key::new("default", "a"), "", "node-1")).unwrap();
+    bench
+        .write(set_status(pod_target("a"), Preconditions::default(), &json!({"message": "x".repeat(50_000)}), &[]))
+        .unwrap();
+    assert_eq!(
+        refused(&mut bench, patch(&pod_target("a"), &json!({"metadata": {"labels": {"a": "b"}}}))),
+        Reason::RequestEntityTooLarge
+    );
+    bench.write(patch(&pod_target("a"), &json!({"metadata": {"labels": null}}))).unwrap();
+    bench.write(delete(&pod_target("a"), None)).unwrap();
+}
+
+#[test]
+fn a_new_node_is_not_ready_whatever_it_claims() {
+    let conditions = json!([{"type": "Ready", "status": "True"}, {"type": "Other", "status": "True"}]);
+    let created =
+        Bench::new().write(create("nodes", &json!({"metadata": {"name": "a"}, "status": {"conditions": conditions}})));
+    assert_eq!(created.unwrap()["status"]["conditions"], json!([conditions[1]]));
+}
+
+#[test]
+fn finalizers_that_could_never_work_are_refused() {
+    let (mut bench, mut web) = (Bench::new(), replication_controller("web", 1));
+    web["spec"]["template"]["metadata"]["finalizers"] = json!(["bad name"]);
+    let namespace = json!({"metadata": {"name": "a"}, "spec": {"finalizers": ["example.com/hold"]}});
+    for write in [create(CONTROLLERS, &web), create("namespaces", &namespace)] {
+        assert_eq!(refused(&mut bench, write), Reason::Invalid);
+    }
 }
 
 #[test]
