@@ -6,14 +6,15 @@ use std::fs::{self, File};
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, UNIX_EPOCH};
 
 use http::Method;
 use muster_client::Api;
 use muster_proto::v1::RenewRequest;
 use muster_proto::v1::certificate_service_client::CertificateServiceClient;
-use muster_rpc::authority::NewKey;
+use muster_rpc::authority::{LifetimeFlag, NewKey};
 use muster_rpc::client::channel;
-use muster_rpc::{Authority, Certificate, Credentials, Service};
+use muster_rpc::{Authority, Certificate, Credentials, Identity, Service};
 use muster_testkit::objects::{is_ready, name, pod};
 use muster_testkit::{Signal, eventually, is_alive, signal, until};
 use serde_json::{Value, json};
@@ -194,6 +195,23 @@ async fn a_joined_machine_runs_pods_across_restarts_until_it_leaves() {
 }
 
 #[tokio::test]
+async fn a_node_whose_certificate_expired_gets_its_node_back_with_a_token() {
+    let server = Server::start(&[]).await;
+    let mut node = server.joined("a").await;
+    let before = server.once("/api/v1/nodes/a", is_ready).await;
+    node.stop(Signal::TERM);
+    let authority = Authority::load(&server.machine.path("pki/ca")).unwrap();
+    let authority = authority.with_lifetime(LifetimeFlag { certificate_lifetime: Duration::ZERO });
+    authority.issue(&Identity::node("a"), &[]).unwrap().save(&node.path("pki/kubelet")).unwrap();
+
+    let refused = node.command(&["join"]).args(ON_LOOPBACK).output().unwrap();
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("has expired: give --token"), "{refused:?}");
+    node.join(&["--token", &server.token]).await;
+    assert!(!certificate(&node.path("pki/kubelet")).has_expired());
+    assert_eq!(server.once("/api/v1/nodes/a", is_ready).await["metadata"]["uid"], before["metadata"]["uid"]);
+}
+
+#[tokio::test]
 async fn each_refusal_names_its_cause_and_leaves_nothing() {
     let server = Server::start(&["--cluster-cidr=10.8.0.0/23"]).await;
     let (url, token, machine) = (server.url.as_str(), server.token.as_str(), Machine::new());
@@ -201,12 +219,12 @@ async fn each_refusal_names_its_cause_and_leaves_nothing() {
     let expired = String::from_utf8(made.stdout).unwrap();
     let wrong = format!("{}.{}", token.rsplit_once('.').unwrap().0, "A".repeat(43));
     let elsewhere = Authority::load_or_create(&machine.path("other")).unwrap();
-    let foreign = elsewhere.token(std::time::Duration::from_secs(600)).unwrap().reveal();
+    let foreign = elsewhere.token(Duration::from_secs(600)).unwrap().reveal();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let taken_port = format!("--proxy-port={}", taken.local_addr().unwrap().port());
     let mut first = server.joined("a").await;
     let expiry: u64 = expired.split('.').nth(2).unwrap().parse().unwrap();
-    until("the expiry", async || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs(), |now| *now > expiry).await;
+    until("the expiry", async || UNIX_EPOCH.elapsed().unwrap().as_secs(), |now| *now > expiry).await;
 
     let cases: [(&[&str], &str); 8] = [
         (&[url, "--token", &expired], "the token expired"),
