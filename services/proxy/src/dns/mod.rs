@@ -29,6 +29,7 @@ pub const PORT: u16 = 53;
 const MAX_PAYLOAD: u16 = 1232;
 /// Leaves room for a server that sends more than it was asked to.
 const MAX_DATAGRAM_BYTES: usize = 4096;
+const MIN_RECORD_BYTES: usize = 12;
 const MAX_CONNECTIONS: usize = 128;
 /// For one question and its answer over TCP, the wait for the question included.
 const TURN: Duration = Duration::from_secs(10);
@@ -163,6 +164,10 @@ impl Server {
 /// Drops additional records if the reply is too long, and then answers, which it admits to. Those that fit are kept,
 /// since some clients never ask again over TCP.
 fn encode(mut reply: Message, limit: u16) -> Option<Vec<u8>> {
+    // The encoder stops compressing names in a long message, which would spoil the estimate below.
+    let most = usize::from(limit) / MIN_RECORD_BYTES;
+    reply.metadata.truncation |= reply.answers.len() > most;
+    reply.answers.truncate(most);
     loop {
         let bytes = reply.to_vec().ok()?;
         if bytes.len() <= limit.into() {
