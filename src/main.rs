@@ -15,9 +15,9 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use muster_rpc::{listener, process};
-use tracing::level_filters::LevelFilter;
+use muster_telemetry::Logging;
 
 use crate::supervisor::Pods;
 
@@ -25,9 +25,8 @@ use crate::supervisor::Pods;
 #[derive(Parser)]
 #[command(version, after_help = "Start with: muster up -f examples/hello.yaml")]
 struct Cli {
-    /// How much services log: error, warn, info, debug or trace
-    #[arg(long, global = true, env = "MUSTER_LOG", default_value = "info", value_name = "LEVEL")]
-    log_level: LevelFilter,
+    #[command(flatten)]
+    logging: Logging,
     /// Stop when this process, the parent, ends
     #[arg(long, hide = true, value_name = "PID")]
     supervisor: Option<i32>,
@@ -79,7 +78,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    match run(Cli::parse()) {
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    match run(cli, matches.subcommand_name().unwrap_or_default()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let _ = writeln!(std::io::stderr(), "{}{error:#}", supervisor::ERROR_PREFIX);
@@ -88,37 +89,39 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(cli: Cli) -> Result<()> {
+fn run(cli: Cli, name: &str) -> Result<()> {
     if let Some(parent) = cli.supervisor {
         supervisor::follow_supervisor(parent, if cli.stop_pods_with_supervisor { Pods::Stop } else { Pods::Stay })?;
     }
-    let level = cli.log_level;
+    let logging = cli.logging;
     match cli.command {
         Command::Builtin(builtin) => muster_kubelet::run_builtin(builtin),
         Command::Client(command) => block_on(muster_client::run(command)),
-        Command::Up(args) => serve(level, up::run(args, level)),
-        Command::Server(args) => serve(level, server::run(args, level)),
-        Command::Join(args) => serve(level, join::run(args, level)),
+        Command::Up(args) => serve(name, logging, up::run(args, logging)),
+        Command::Server(args) => serve(name, logging, server::run(args, logging)),
+        Command::Join(args) => serve(name, logging, join::run(args, logging)),
         Command::Leave(args) => block_on(join::leave(args)),
         Command::Token(args) => server::print_token(args),
         Command::Health(args) => block_on(health::run(args)),
-        Command::Store(args) => serve(level, muster_store::run(args)),
-        Command::Gateway(args) => serve(level, muster_gateway::run(args)),
-        Command::NodeController(args) => serve(level, muster_node_controller::run(args)),
-        Command::ReplicationController(args) => serve(level, muster_replication_controller::run(args)),
-        Command::Controllers(args) => serve(level, muster_controllers::run(args)),
-        Command::Scheduler(args) => serve(level, muster_scheduler::run(args)),
-        Command::Kubelet(args) => serve(level, muster_kubelet::run(args)),
-        Command::Proxy(args) => serve(level, muster_proxy::run(args)),
+        Command::Store(args) => serve(name, logging, muster_store::run(args)),
+        Command::Gateway(args) => serve(name, logging, muster_gateway::run(args)),
+        Command::NodeController(args) => serve(name, logging, muster_node_controller::run(args)),
+        Command::ReplicationController(args) => serve(name, logging, muster_replication_controller::run(args)),
+        Command::Controllers(args) => serve(name, logging, muster_controllers::run(args)),
+        Command::Scheduler(args) => serve(name, logging, muster_scheduler::run(args)),
+        Command::Kubelet(args) => serve(name, logging, muster_kubelet::run(args)),
+        Command::Proxy(args) => serve(name, logging, muster_proxy::run(args)),
         Command::Bootstrap(args) => block_on(bootstrap::run(args)),
-        Command::SimulatedNodes(args) => serve(level, muster_kubelet::run_simulated(args)),
+        Command::SimulatedNodes(args) => serve(name, logging, muster_kubelet::run_simulated(args)),
     }
 }
 
-fn serve(log_level: LevelFilter, service: impl Future<Output = Result<()>>) -> Result<()> {
-    process::init_logging(log_level);
-    process::raise_open_file_limit();
+fn serve(name: &str, logging: Logging, service: impl Future<Output = Result<()>>) -> Result<()> {
     listener::claim_inherited();
+    // A supervisor does no traced work, and leaves the exports, and the port for metrics, to its children.
+    let is_supervisor = ["up", "server", "join"].contains(&name);
+    let _telemetry = muster_telemetry::start((!is_supervisor).then_some(name), logging)?;
+    process::raise_open_file_limit();
     block_on(service)
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use muster_node_controller::join_token;
 use muster_rpc::files::DirectoryLock;
-use tracing::level_filters::LevelFilter;
+use muster_telemetry::Logging;
 
 use crate::console::{quoted, say};
 use crate::control_plane::{ControlPlane, ControlPlaneFlags, Places, ca_dir};
@@ -66,7 +66,7 @@ pub struct Args {
     own_node: NodeFlags,
 }
 
-pub async fn run(args: Args, log_level: LevelFilter) -> Result<()> {
+pub async fn run(args: Args, logging: Logging) -> Result<()> {
     let stop = Stop::listen(Pods::Stay)?;
     let ranges = &args.control_plane.ranges;
     ranges.check()?;
@@ -77,7 +77,7 @@ pub async fn run(args: Args, log_level: LevelFilter) -> Result<()> {
     let runtime = args.node.then(|| args.own_node.check()).transpose()?;
 
     let _lock = DirectoryLock::take(&args.data_dir)?;
-    let home = Home::new(&args.data_dir, log_level)?;
+    let home = Home::new(&args.data_dir, logging)?;
     let bound = args.bind_address.unwrap_or(advertised);
     let at = |port| SocketAddr::from((bound, port));
     let places = Places {

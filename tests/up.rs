@@ -60,6 +60,9 @@ async fn however_it_is_stopped_its_children_end_and_its_objects_stay() {
         assert_eq!(cluster.stop(signal).success(), signal != Signal::KILL);
         cluster.start().await;
         assert_eq!(uids(&cluster.ready_pods("web", 2).await), uids(&pods));
+        let port: u16 = cluster.process("node-1").grpc.rsplit(':').next().unwrap().parse().unwrap();
+        let shows_it = |node: &Value| node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"] == port;
+        cluster.once("/api/v1/nodes/node-1", "the new port", shows_it).await;
         until(
             "no old child",
             async || children.iter().filter(|child| is_alive(child.pid)).count(),
@@ -67,6 +70,32 @@ async fn however_it_is_stopped_its_children_end_and_its_objects_stay() {
         )
         .await;
     }
+}
+
+#[tokio::test]
+async fn a_run_with_fewer_nodes_moves_the_pods_of_the_others() {
+    let mut cluster = support::cluster().simulated(3).start().await;
+    cluster.create("replicationcontrollers", &replication_controller("web", 3)).await;
+    cluster.ready_pods("web", 3).await;
+    cluster.stop(Signal::TERM);
+    cluster.start_as(support::cluster().simulated(1)).await;
+    let on_the_one_node = |pods: &Vec<Value>| pods.iter().all(|pod| pod["spec"]["nodeName"] == "sim-1");
+    until("all pods on sim-1", async || cluster.ready_pods("web", 3).await, on_the_one_node).await;
+}
+
+#[tokio::test]
+async fn the_pods_of_a_kubelet_that_keeps_dying_are_stopped_too() {
+    let mut cluster = support::cluster().nodes(1).start().await;
+    let (mut pod, file) = (muster_testkit::objects::pod("a"), cluster.dir().join("pid"));
+    pod["spec"]["containers"][0]["command"] =
+        ["sh", "-c", "echo $$$$ >$0; exec sleep 3600", file.to_str().unwrap()].into();
+    cluster.create("pods", &pod).await;
+    let pid = eventually("its PID", async || fs::read_to_string(&file).unwrap_or_default().trim().parse()).await;
+    for _ in 0..4 {
+        cluster.kill("node-1").await;
+    }
+    muster_testkit::signal(cluster.process("node-1").pid, Signal::KILL);
+    assert!(cluster.stop(Signal::TERM).success() && !is_alive(pid), "{}", cluster.output());
 }
 
 #[tokio::test]

@@ -14,7 +14,7 @@ use http::Uri;
 use muster_rpc::credentials::Pems;
 use muster_rpc::files::DirectoryLock;
 use muster_rpc::token::Token;
-use tracing::level_filters::LevelFilter;
+use muster_telemetry::Logging;
 
 pub use self::applicant::{Applicant, NodeFlags};
 use self::leave::withdraw;
@@ -62,7 +62,7 @@ fn server_address(text: &str) -> Result<String, &'static str> {
     if is_plain { Ok(address) } else { Err("expected https://HOST:PORT") }
 }
 
-pub async fn run(args: Args, log_level: LevelFilter) -> Result<()> {
+pub async fn run(args: Args, logging: Logging) -> Result<()> {
     let mut stop = Stop::listen(Pods::Stay)?;
     let runtime = args.node.check()?;
     let earlier = Membership::load(&args.data_dir)?;
@@ -74,7 +74,7 @@ pub async fn run(args: Args, log_level: LevelFilter) -> Result<()> {
         None => args.check_same_cluster()?,
     }
     let _lock = DirectoryLock::take(&args.data_dir)?;
-    let home = Home::new(&args.data_dir, log_level)?;
+    let home = Home::new(&args.data_dir, logging)?;
     let [kubelet_credentials, _] = credential_dirs(&home.dir);
 
     let start = async |supervisor: &Supervisor| {

@@ -1,5 +1,6 @@
 //! One child process: how it is started, and how it is stopped.
 
+use std::cell::Cell;
 use std::ffi::{OsStr, OsString};
 use std::fs::OpenOptions;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -11,10 +12,10 @@ use anyhow::{Context, Result};
 use command_fds::{CommandFdExt, FdMapping};
 use muster_rpc::Identity;
 use muster_rpc::files::{DirectoryLock, create_private_dir};
+use muster_telemetry::{Logging, PROMETHEUS_PORT_VARIABLE, prometheus_port};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Command;
 use tokio::time::{Instant, sleep};
-use tracing::level_filters::LevelFilter;
 
 use super::Pods;
 
@@ -31,25 +32,37 @@ pub struct Home {
     /// Absolute, as the paths in `cluster.json` must be.
     pub dir: PathBuf,
     pub(super) logs: PathBuf,
-    log_level: LevelFilter,
+    logging: Logging,
+    next_metrics_port: Cell<Option<u16>>,
 }
 
 impl Home {
-    pub fn new(data_dir: &Path, log_level: LevelFilter) -> Result<Self> {
+    pub fn new(data_dir: &Path, logging: Logging) -> Result<Self> {
         let dir = std::path::absolute(data_dir)?;
         let logs = dir.join("logs");
         create_private_dir(&logs)?;
-        Ok(Self { dir, logs, log_level })
+        Ok(Self { dir, logs, logging, next_metrics_port: Cell::new(prometheus_port()) })
     }
 
     /// A child that serves gRPC on `listener`.
     pub fn child(&self, service: &'static str, name: &str, identity: Identity, listener: TcpListener) -> Result<Child> {
         let (name, grpc, (listeners, log, data_dir, args)) =
             (name.into(), dialled(listener.local_addr()?), Default::default());
-        let mut child = Child { service, name, identity, grpc, listeners, log, data_dir, args };
+        let mut child = Child {
+            service,
+            name,
+            identity,
+            grpc,
+            listeners,
+            log,
+            data_dir,
+            args,
+            metrics_port: self.next_metrics_port.get(),
+        };
+        self.next_metrics_port.set(child.metrics_port.and_then(|port| port.checked_add(1)));
         child.log = self.logs.join(format!("{}.log", child.label()));
         child.also_listen("--listen", listener)?;
-        child.flag("--log-level", self.log_level.to_string());
+        child.args.extend(self.logging.flags().map(OsString::from));
         Ok(child)
     }
 }
@@ -66,6 +79,8 @@ pub struct Child {
     pub(super) log: PathBuf,
     data_dir: Option<PathBuf>,
     args: Vec<OsString>,
+    /// Where it serves metrics without TLS, if the environment asks for that.
+    pub(super) metrics_port: Option<u16>,
 }
 
 impl Child {
@@ -97,7 +112,7 @@ impl Child {
         }
     }
 
-    fn stops_pods(&self, pods: Pods) -> bool {
+    pub(super) fn stops_pods(&self, pods: Pods) -> bool {
         pods == Pods::Stop && [KUBELET, PROXY].contains(&self.service)
     }
 
@@ -113,23 +128,26 @@ impl Child {
         command.arg("--supervisor").arg(std::process::id().to_string());
         command.args(self.stops_pods(pods).then_some("--stop-pods-with-supervisor")).arg(self.service).args(&self.args);
         command.env("LISTEN_FDS", sockets.len().to_string()).env_remove("LISTEN_PID").fd_mappings(sockets)?;
+        command.envs(self.metrics_port.map(|port| (PROMETHEUS_PORT_VARIABLE, port.to_string())));
         // A group of its own keeps Ctrl-C from reaching it directly, so that children stop in order.
         command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
         command.spawn().with_context(|| format!("cannot start {}", executable.display()))
     }
 
-    /// Asks it to stop, and kills it if it does not.
-    pub(super) async fn stop(&self, process: &mut tokio::process::Child, pods: Pods) {
+    /// Asks it to stop, and kills it if it does not. Says whether it ended well.
+    pub(super) async fn stop(&self, process: &mut tokio::process::Child, pods: Pods) -> bool {
         let (signal, patience) =
             if self.stops_pods(pods) { (pods.signal(), NODE_STOP_PATIENCE) } else { (Signal::TERM, STOP_PATIENCE) };
         if let Some(pid) = process.id().and_then(|pid| Pid::from_raw(pid.try_into().ok()?)) {
             // It may have been paused. If it has just ended, the wait below says so.
             let _ = kill_process(pid, signal).and_then(|()| kill_process(pid, Signal::CONT));
         }
-        if tokio::time::timeout(patience, process.wait()).await.is_err() {
+        let ended = tokio::time::timeout(patience, process.wait()).await;
+        if ended.is_err() {
             tracing::warn!(name = self.label(), "killing a process that did not stop within {patience:?}");
             let _ = process.kill().await;
         }
+        ended.is_ok_and(|status| status.is_ok_and(|status| status.success()))
     }
 }
 

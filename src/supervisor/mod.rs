@@ -18,7 +18,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::ChildStdout;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 pub use self::child::{Child, Home, KUBELET, NODE_STOP_PATIENCE, PROXY, dialled, listen, wait_for_release};
 pub use self::logs::ERROR_PREFIX;
@@ -41,6 +41,13 @@ enum Phase {
     /// Nodes go first, while the store still answers them.
     StoppingNodes,
     StoppingAll,
+}
+
+#[derive(PartialEq)]
+enum Ending {
+    /// It stopped as asked, or said why it could not start.
+    Orderly,
+    Abrupt,
 }
 
 pub struct Supervisor {
@@ -158,6 +165,7 @@ impl Shared {
             name: child.name.clone(),
             pid,
             grpc: Some(child.grpc),
+            metrics_port: child.metrics_port,
         }));
         Ok(process)
     }
@@ -172,25 +180,54 @@ impl Shared {
                     name: name.clone(),
                     pid,
                     grpc: None,
+                    metrics_port: None,
                 }));
             }
         }
     }
 
-    async fn supervise(self: Arc<Self>, child: Arc<Child>, mut process: tokio::process::Child, last: Phase) {
+    async fn supervise(self: Arc<Self>, child: Arc<Child>, process: tokio::process::Child, last: Phase) {
+        if self.keep_running(&child, process, last).await == Ending::Abrupt && child.stops_pods(self.pods()) {
+            self.clean_up_after(&child).await;
+        }
+    }
+
+    /// Only a kubelet can stop its pods, and only a proxy remove its rules, so one that is down runs once more.
+    async fn clean_up_after(self: &Arc<Self>, child: &Child) {
+        let mut is_clean = false;
+        if let Ok(mut process) = self.launch(child) {
+            // Before it handles the signal, that would only kill it.
+            let pid = process.id().unwrap_or_default();
+            let listening = until_it_handles(pid, self.pods().signal());
+            tokio::select! {
+                _ = process.wait() => {}
+                _ = timeout(NODE_STOP_PATIENCE, listening) => is_clean = child.stop(&mut process, self.pods()).await,
+            }
+        }
+        if !is_clean {
+            warn(&format!(
+                "{} could not clean up, so its pods or rules may remain: see {}",
+                child.label(),
+                child.log.display()
+            ));
+        }
+    }
+
+    async fn keep_running(self: &Arc<Self>, child: &Child, mut process: tokio::process::Child, last: Phase) -> Ending {
         let mut quick_deaths = 0u32;
         loop {
             let started = Instant::now();
             let status = tokio::select! {
                 status = process.wait() => status.ok(),
-                () = self.reached(last) => return child.stop(&mut process, self.pods()).await,
+                () = self.reached(last) => return if child.stop(&mut process, self.pods()).await { Ending::Orderly } else { Ending::Abrupt },
             };
-            let why = explain(&child, status);
+            let why = explain(child, status);
             if *self.phase.borrow() == Phase::Starting
                 && status.is_some_and(|status| status.code().is_some_and(|code| code != 0))
             {
                 lock(&self.first_failure).get_or_insert(anyhow!("{}: {why}", child.label()));
-                return self.failed.notify_one();
+                self.failed.notify_one();
+                return Ending::Orderly;
             }
             warn(&format!("{} ended, and starts again: {why}", child.label()));
             quick_deaths = if started.elapsed() < STEADY { quick_deaths.saturating_add(1) } else { 0 };
@@ -198,9 +235,9 @@ impl Shared {
                 tokio::select! {
                     biased;
                     () = RESTART.wait(quick_deaths) => {}
-                    () = self.reached(last) => return,
+                    () = self.reached(last) => return Ending::Abrupt,
                 }
-                match self.launch(&child) {
+                match self.launch(child) {
                     Ok(process) => break process,
                     Err(error) => warn(&format!("{}: {error:#}", child.label())),
                 }
@@ -211,6 +248,16 @@ impl Shared {
 
     async fn reached(&self, phase: Phase) {
         let _ = self.phase.subscribe().wait_for(|now| *now >= phase).await;
+    }
+}
+
+async fn until_it_handles(pid: u32, signal: rustix::process::Signal) {
+    let caught = || {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix("SigCgt:"))?.trim(), 16).ok()
+    };
+    while caught().is_none_or(|mask| mask >> (signal.as_raw() - 1) & 1 == 0) {
+        sleep(HEALTH_RETRY).await;
     }
 }
 

@@ -32,7 +32,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 3)]
     pub nodes: u8,
     /// Number of further nodes that only pretend to run pods
-    #[arg(long, value_name = "N", default_value_t = 0)]
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u16).range(..=25_000))]
     pub simulated_nodes: u16,
     /// What runs the pods. `auto` takes `cri` where it can
     #[arg(long, value_enum, default_value = "auto")]

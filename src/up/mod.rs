@@ -1,5 +1,6 @@
 //! `muster up`: a whole cluster on one machine, as supervised child processes.
 
+mod absent;
 mod args;
 mod welcome;
 
@@ -10,14 +11,14 @@ use anyhow::Result;
 use muster_client::{Api, read_manifests};
 use muster_rpc::Identity;
 use muster_rpc::files::DirectoryLock;
-use tracing::level_filters::LevelFilter;
+use muster_telemetry::Logging;
 
 pub use self::args::Args;
 use crate::control_plane::{ANY_LOOPBACK_PORT, ControlPlane, Places, ca_dir};
 use crate::node::{self, Runtime, Uplink};
 use crate::supervisor::{Child, Home, KUBELET, PROXY, Pods, Stop, Supervisor, listen};
 
-pub async fn run(args: Args, log_level: LevelFilter) -> Result<()> {
+pub async fn run(args: Args, logging: Logging) -> Result<()> {
     let stop = Stop::listen(Pods::Stop)?;
     // What can be refused is refused before anything starts.
     let manifests = if args.filename.is_empty() { Vec::new() } else { read_manifests(&args.filename)? };
@@ -25,7 +26,7 @@ pub async fn run(args: Args, log_level: LevelFilter) -> Result<()> {
     args.images.check()?;
     let runtime = (args.nodes > 0).then(|| Runtime::settle(args.runtime)).transpose()?;
     let _lock = DirectoryLock::take(&args.data_dir)?;
-    let home = Home::new(&args.data_dir, log_level)?;
+    let home = Home::new(&args.data_dir, logging)?;
     let places = Places {
         api: SocketAddr::new(args.bind_address, args.port),
         store: ANY_LOOPBACK_PORT,
@@ -38,10 +39,12 @@ pub async fn run(args: Args, log_level: LevelFilter) -> Result<()> {
 
     let start = async |supervisor: &Supervisor| {
         plane.start(supervisor, &nodes).await?;
+        let api = Api::from_kubeconfig(&plane.kubeconfig())?;
+        absent::remove_nodes(&api, &args).await?;
         welcome::announce(&args, &plane, runtime.as_ref());
         supervisor.until_healthy(&nodes, &plane.issuer.admin_dir()).await?;
         supervisor.restart_from_now_on();
-        welcome::show_progress(&Api::from_kubeconfig(&plane.kubeconfig())?, &args, &manifests).await?;
+        welcome::show_progress(&api, &args, &manifests).await?;
         welcome::suggest(&args, nodes.first().map(|node| node.grpc), &manifests);
         Ok(())
     };

@@ -1,5 +1,6 @@
 //! Taking a port, and turning its connections into authenticated TLS streams.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -8,11 +9,14 @@ use std::task::{Context as TaskContext, Poll};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::future::{AbortHandle, Abortable, Aborted, BoxFuture};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, Stream, StreamExt, stream};
 use listenfd::ListenFd;
 use rustls::ServerConfig;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::time::{Instant, sleep_until};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tonic::transport::server::Connected;
@@ -23,6 +27,8 @@ use crate::Identity;
 const BACKLOG: u32 = 8192;
 const MAX_HANDSHAKES: usize = 512;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The deadline while every place is taken. It still covers a round trip to the other side of the world.
+const CROWDED_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(1);
 /// `accept` fails at once while descriptors are used up, so retrying at once would spin.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -58,17 +64,51 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-/// The connections that complete a handshake, for ever. Handshakes run side by side, each under a deadline.
+/// The connections that complete a handshake, for ever. Handshakes run side by side, each under a deadline. That is
+/// short while every place is taken, so that peers who connect and say nothing hold up others only briefly.
 pub fn accept_tls(listener: TcpListener, config: Arc<ServerConfig>) -> impl Stream<Item = Connection> + Send {
-    let acceptor = TlsAcceptor::from(config);
-    let sockets = stream::unfold(listener, async |listener| Some((accept(&listener).await, listener)));
-    let handshakes = sockets.map(move |(socket, peer)| {
-        let acceptor = acceptor.clone();
-        async move {
-            handshake(acceptor, socket).await.inspect_err(|error| tracing::debug!(%peer, %error, "no handshake")).ok()
+    let door =
+        Door { listener, acceptor: config.into(), handshakes: FuturesUnordered::new(), oldest_first: VecDeque::new() };
+    stream::unfold(door, async |mut door| Some((door.next().await, door)))
+}
+
+struct Door {
+    listener: TcpListener,
+    acceptor: TlsAcceptor,
+    handshakes: FuturesUnordered<Abortable<BoxFuture<'static, io::Result<Connection>>>>,
+    /// When each began. Those that have ended are marked as aborted.
+    oldest_first: VecDeque<(Instant, AbortHandle)>,
+}
+
+impl Door {
+    async fn next(&mut self) -> Connection {
+        loop {
+            // A crowd of honest peers is served in turn, and only one who dawdles is turned away.
+            let is_full = self.handshakes.len() >= MAX_HANDSHAKES;
+            let dawdling =
+                self.oldest_first.front().map(|(began, _)| *began + CROWDED_HANDSHAKE_TIMEOUT).filter(|_| is_full);
+            tokio::select! {
+                biased;
+                Some(ended) = self.handshakes.next() => {
+                    self.oldest_first.retain(|(_, handle)| !handle.is_aborted());
+                    match ended {
+                        Ok(Ok(connection)) => return connection,
+                        Ok(Err(error)) => tracing::debug!(%error, "no handshake"),
+                        Err(Aborted) => tracing::debug!("no handshake in time, while others wait"),
+                    }
+                }
+                () = sleep_until(dawdling.unwrap_or_else(Instant::now)), if dawdling.is_some() => {
+                    self.oldest_first.pop_front().into_iter().for_each(|(_, handle)| handle.abort());
+                }
+                (socket, _) = accept(&self.listener), if !is_full => {
+                    let (handle, registration) = AbortHandle::new_pair();
+                    self.oldest_first.push_back((Instant::now(), handle.clone()));
+                    let shaking = handshake(self.acceptor.clone(), socket).inspect(move |_| handle.abort());
+                    self.handshakes.push(Abortable::new(shaking.boxed(), registration));
+                }
+            }
         }
-    });
-    handshakes.buffer_unordered(MAX_HANDSHAKES).filter_map(std::future::ready)
+    }
 }
 
 pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {

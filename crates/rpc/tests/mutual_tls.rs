@@ -64,3 +64,15 @@ async fn a_taken_port_is_named() {
     let refusal = format!("{:#}", listen(address).unwrap_err());
     assert!(refusal.starts_with(&format!("cannot listen on {address}: Address already in use")), "{refusal}");
 }
+
+#[tokio::test]
+async fn peers_that_say_nothing_do_not_keep_a_client_out() {
+    muster_rpc::process::raise_open_file_limit();
+    let (cluster, store) = (Cluster::new(), Service::Store.identity());
+    let addresses = [cluster.serve(&store)];
+    let mut silent = Vec::new();
+    for _ in 0..520 {
+        silent.push(tokio::net::TcpStream::connect(&addresses[0]).await.unwrap());
+    }
+    check_health(channel(&cluster.credentials(&Identity::administrator()), &store, &addresses).unwrap()).await.unwrap();
+}

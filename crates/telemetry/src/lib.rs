@@ -33,22 +33,41 @@ pub use crate::settings::{PROMETHEUS_PORT_VARIABLE, prometheus_port};
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum LogFormat {
+enum LogFormat {
     Text,
     Json,
+}
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Logging {
+    /// How much services log: error, warn, info, debug or trace
+    #[arg(long = "log-level", global = true, env = "MUSTER_LOG", default_value = "info", value_name = "LEVEL")]
+    level: LevelFilter,
+    /// How services write their logs
+    #[arg(long = "log-format", global = true, env = "MUSTER_LOG_FORMAT", value_enum, default_value = "text")]
+    format: LogFormat,
+}
+
+impl Logging {
+    /// The flags that give a child the same settings.
+    pub fn flags(self) -> [String; 2] {
+        let format = if self.format == LogFormat::Json { "json" } else { "text" };
+        [format!("--log-level={}", self.level), format!("--log-format={format}")]
+    }
 }
 
 /// Flushes the last spans when dropped.
 pub struct Telemetry(Option<SdkTracerProvider>);
 
 /// Sends Muster's own log lines at `level` and above, and its libraries' warnings, to standard error, and starts the
-/// exports that the environment asks for. Call it once, outside any runtime.
-pub fn start(service: &str, level: LevelFilter, format: LogFormat) -> Result<Telemetry> {
-    let settings = Settings::from_environment()?;
+/// exports that the environment asks for. Without a `service` it only checks those settings. Call it once, outside
+/// any runtime.
+pub fn start(service: Option<&str>, Logging { level, format }: Logging) -> Result<Telemetry> {
+    let settings = Some(Settings::from_environment()?).filter(|_| service.is_some()).unwrap_or_default();
     let background = settings.needs_thread().then(Background::start).transpose()?;
     // The gRPC exporter and the listener below register with the runtime in which they are made.
     let _entered = background.as_ref().map(Background::enter);
-    let resource = resource(service, &settings);
+    let resource = resource(service.unwrap_or_default(), &settings);
 
     let mut meters = SdkMeterProvider::builder().with_resource(resource.clone()).with_reader(scrape::reader()?);
     let mut tracers = None;

@@ -25,11 +25,12 @@ pub struct Setup {
     simulated: usize,
     runtime: &'static str,
     flags: Vec<String>,
+    env: Vec<(String, String)>,
 }
 
 impl Setup {
     pub fn new(binary: impl Into<PathBuf>) -> Self {
-        Self { binary: binary.into(), nodes: 0, simulated: 0, runtime: "process", flags: Vec::new() }
+        Self { binary: binary.into(), nodes: 0, simulated: 0, runtime: "process", flags: Vec::new(), env: Vec::new() }
     }
 
     pub fn nodes(self, nodes: usize) -> Self {
@@ -46,6 +47,11 @@ impl Setup {
 
     pub fn flags(mut self, flags: impl IntoIterator<Item: Into<String>>) -> Self {
         self.flags.extend(flags.into_iter().map(Into::into));
+        self
+    }
+
+    pub fn env(mut self, variables: impl IntoIterator<Item = (&'static str, impl Into<String>)>) -> Self {
+        self.env.extend(variables.into_iter().map(|(name, value)| (name.into(), value.into())));
         self
     }
 
@@ -83,6 +89,7 @@ impl Cluster {
         let mut command = Command::new(&setup.binary);
         command.args(["up", "--port=0", "--runtime", setup.runtime, "--data-dir"]).arg(self.dir()).args(&setup.flags);
         command.arg(format!("--nodes={}", setup.nodes)).arg(format!("--simulated-nodes={}", setup.simulated));
+        command.envs(setup.env.iter().cloned());
         let nodes = setup.nodes + setup.simulated;
         let up =
             self.up.insert(command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());
@@ -93,6 +100,12 @@ impl Cluster {
         self.api = Some(eventually("a kubeconfig", started).await);
         let all_ready = |found: &Vec<Value>| found.iter().filter(|node| is_ready(node)).count() == nodes;
         until("Ready nodes", async || self.items("/api/v1/nodes").await, all_ready).await;
+    }
+
+    /// As [`Self::start`], with other settings.
+    pub async fn start_as(&mut self, setup: Setup) {
+        self.setup = setup;
+        self.start().await;
     }
 
     /// Signals `muster up`, and waits for it to end.

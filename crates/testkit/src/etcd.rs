@@ -1,12 +1,13 @@
 //! An etcd cluster from the `etcd` on the PATH.
 
 use std::fs::{self, File};
-use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::{Child, Command};
 
 use muster_rpc::{Authority, Identity, Service};
 use tempfile::TempDir;
+
+use crate::free_port;
 
 pub struct Etcd {
     dir: TempDir,
@@ -98,11 +99,4 @@ impl Drop for Etcd {
             eprintln!("--- etcd\n{}", &log[log.floor_char_boundary(log.len().saturating_sub(2000))..]);
         }
     }
-}
-
-/// Below the range from which the kernel picks, so that no connection takes it while its member is down.
-fn free_port() -> u16 {
-    std::iter::repeat_with(|| fastrand::u16(10_000..30_000))
-        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
-        .unwrap()
 }

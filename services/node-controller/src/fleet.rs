@@ -209,7 +209,7 @@ impl Member {
 
     fn fate_of(&self, key: &Key, pod: &Pod, standing: Standing) -> Option<(Write, Purpose)> {
         let (target, same_pod) = (|| writes::target(PODS, key), || Preconditions::uid(&pod.uid));
-        if standing == Standing::Dead && pod.grace_seconds.is_none() {
+        if standing == Standing::Dead && pod.grace_seconds.is_none() && !pod.is_never_evicted {
             Some((writes::delete(target(), same_pod(), None), Purpose::Evict(Subject::new("Pod", key, &pod.uid))))
         } else if standing >= Standing::Lost && pod.ready && !self.marked.contains(&pod.uid) {
             let fields = json!({"conditions": [Condition::new(READY, "False", "NodeNotReady", "Its node is silent")]});

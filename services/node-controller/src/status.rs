@@ -107,6 +107,9 @@ pub fn update(
         if !facts.addresses.is_empty() && facts.addresses != stored.addresses {
             fields.insert("addresses".into(), json!(facts.addresses));
         }
+        if let Some(port) = node.kubelet.map(|address| address.port()).filter(|port| Some(*port) != node.shown_port) {
+            fields.insert("daemonEndpoints".into(), json!({"kubeletEndpoint": {"Port": port}}));
+        }
         if facts.system != stored.system {
             fields.insert("nodeInfo".into(), json!(facts.system));
         }

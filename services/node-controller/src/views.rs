@@ -14,6 +14,8 @@ pub struct Node {
     pub uid: Box<str>,
     pub version: u64,
     pub kubelet: Option<SocketAddr>,
+    /// As `status.daemonEndpoints` shows it.
+    pub shown_port: Option<u16>,
     pub ready: Option<Condition>,
     pub facts: Facts,
 }
@@ -44,6 +46,8 @@ pub struct Pod {
     pub ready: bool,
     /// Set once it is being deleted.
     pub grace_seconds: Option<i64>,
+    /// It tolerates an unreachable node without limit.
+    pub is_never_evicted: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -68,6 +72,7 @@ struct NodeStatus {
     capacity: Labels,
     allocatable: Labels,
     addresses: Vec<Address>,
+    daemon_endpoints: serde_json::Value,
     node_info: serde_json::Map<String, serde_json::Value>,
 }
 
@@ -78,6 +83,9 @@ impl From<StoredNode> for Node {
             uid: metadata.uid,
             version: metadata.resource_version.parse().unwrap_or(0),
             kubelet: metadata.annotations.get(KUBELET_ADDRESS_ANNOTATION).and_then(|address| address.parse().ok()),
+            shown_port: status.daemon_endpoints["kubeletEndpoint"]["Port"]
+                .as_u64()
+                .and_then(|port| port.try_into().ok()),
             ready: status.conditions.into_iter().find(|condition| condition.kind == READY),
             facts: Facts {
                 capacity: status.capacity,
@@ -109,6 +117,25 @@ struct PodMeta {
 #[serde(default, rename_all = "camelCase")]
 struct PodSpec {
     node_name: Option<Box<str>>,
+    tolerations: Vec<Toleration>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Toleration {
+    key: Box<str>,
+    value: Box<str>,
+    effect: Box<str>,
+    toleration_seconds: Option<i64>,
+}
+
+impl Toleration {
+    fn outlasts_an_unreachable_node(&self) -> bool {
+        ["", "node.kubernetes.io/unreachable"].contains(&&*self.key)
+            && ["", "NoExecute"].contains(&&*self.effect)
+            && self.value.is_empty()
+            && self.toleration_seconds.is_none()
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -129,6 +156,7 @@ impl From<StoredPod> for Pod {
         Self {
             uid: metadata.uid,
             version: metadata.resource_version.parse().unwrap_or(0),
+            is_never_evicted: spec.tolerations.iter().any(Toleration::outlasts_an_unreachable_node),
             node: spec.node_name.filter(|name| !name.is_empty()),
             ready: status.conditions.iter().any(|each| each.r#type == READY && each.status == "True"),
             grace_seconds: metadata.deletion_grace_period_seconds,

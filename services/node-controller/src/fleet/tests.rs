@@ -141,6 +141,22 @@ fn a_replacement_on_a_dead_node_gets_a_timeout_of_its_own() {
 }
 
 #[test]
+fn only_a_toleration_without_limit_keeps_a_pod_on_a_dead_node() {
+    let mut world = World::new();
+    let tolerations = [
+        ("always", serde_json::json!({"operator": "Exists"})),
+        ("briefly", serde_json::json!({"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300})),
+    ];
+    world.put_pod("0", None);
+    for (name, toleration) in tolerations {
+        let pod =
+            serde_json::json!({"metadata": {"uid": name}, "spec": {"nodeName": "0", "tolerations": [toleration]}});
+        world.put_pod(name, Some(serde_json::from_value(pod).unwrap()));
+    }
+    assert_eq!(world.run(SILENCE + 3 * TIMEOUT, BUT_FIRST), "evicted briefly");
+}
+
+#[test]
 fn a_kubelet_that_still_reaches_the_store_is_not_fought() {
     let mut world = World::new();
     assert_eq!(world.run(SILENCE, BUT_FIRST), "unready 0");
