@@ -6,9 +6,12 @@ mod pods;
 mod support;
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
+use muster_objects::well_known::KUBELET_ADDRESS_ANNOTATION;
+use muster_rpc::{Authority, Identity};
 use muster_testkit::objects::{self, is_ready};
 use muster_testkit::{Cluster, Signal, is_alive, isolated, signal, until};
 use serde_json::{Value, json};
@@ -42,7 +45,7 @@ async fn on_nodes(nodes: usize, test: &str, body: impl AsyncFnOnce(&mut Cluster)
 macro_rules! container_tests {
     ($($name:ident($nodes:literal) => $body:expr;)*) => {$(
         #[tokio::test]
-        #[ignore = "needs root, containerd, the CNI plugins, iptables and a static busybox"]
+        #[ignore = "needs root, containerd, the CNI plugins, iptables, kubectl and a static busybox"]
         async fn $name() {
             on_nodes($nodes, stringify!($name), async |cluster| $body(cluster).await).await;
         }
@@ -59,6 +62,12 @@ container_tests! {
     containers_outlive_their_containerd_and_a_dead_sandbox_is_replaced(1) => kill_containerd_and_sandbox;
     volumes_limits_ports_and_security_contexts_are_honoured(1) => use_what_a_pod_may_ask_for;
     a_missing_image_or_a_stuck_pull_delays_no_other_pod(1) => ask_for_missing_images;
+    probes_start_ready_and_restart_a_container(1) => pods::probes::probes_start_ready_and_restart_a_container;
+    network_probes_reach_the_pod_and_a_slow_command_fails(1) => pods::probes::network_probes_reach_the_pod_and_a_slow_command_fails;
+    a_new_kubelet_drops_no_readiness(1) => pods::probes::a_new_kubelet_drops_no_readiness;
+    kubectl_executes_attaches_copies_and_forwards(1) => look_inside;
+    a_pod_gets_its_names_name_servers_and_route(1) => read_network_settings;
+    a_kubelet_takes_its_range_from_its_node_and_images_from_a_folder(0) => run_a_kubelet_by_hand;
 }
 
 fn containerd(cluster: &Cluster) -> u32 {
@@ -158,4 +167,118 @@ async fn ask_for_missing_images(cluster: &mut Cluster) {
     ready(cluster, "refused").await;
     cluster.delete("pods/stuck").await;
     until("the stuck pod to go", async || cluster.items("pods").await, |pods| pods.len() == 2).await;
+}
+
+async fn look_inside(cluster: &mut Cluster) {
+    let server = "echo private >/index.html; httpd -p 127.0.0.1:8080 -h /; read word; echo got $word; sleep 1";
+    let mut pod = script(cluster, "app", "Never", server);
+    pod["spec"]["containers"][0]["stdin"] = json!(true);
+    pod["spec"]["containers"][0]["stdinOnce"] = json!(true);
+    cluster.create("pods", &pod).await;
+    ready(cluster, "app").await;
+    let shout = ["kubectl", "exec", "-i", "app", "--", "sh", "-c", "tr a-z A-Z; echo oops >&2; exit 5"];
+    let done = cluster.run(&shout, "hello\n");
+    assert_eq!((done.status.code(), &done.stdout[..]), (Some(5), &b"HELLO\n"[..]));
+    assert!(done.stderr.starts_with(b"oops\n"));
+    assert!(cluster.fails(&["kubectl", "exec", "app", "--", "no-such-command"], "").contains("no-such-command"));
+
+    let [out, back] = ["out", "back"].map(|name| cluster.dir().join(name).display().to_string());
+    let content: Vec<_> = (0..1_000_000_u32).flat_map(u32::to_le_bytes).collect();
+    fs::write(&out, &content).unwrap();
+    cluster.succeeds(&["kubectl", "cp", &out, "app:/copy"], "");
+    cluster.succeeds(&["kubectl", "cp", "app:/copy", &back], "");
+    assert!(fs::read(back).unwrap() == content);
+
+    let mut forwarder = Command::new("kubectl")
+        .args(["port-forward", "--address=127.0.0.1", "app", "18080:8080"])
+        .env("KUBECONFIG", cluster.dir().join("kubeconfig"))
+        .env("KUBECACHEDIR", cluster.dir().join("cache"))
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut lines = BufReader::new(forwarder.stdout.take().unwrap()).lines();
+    assert!(lines.next().unwrap().unwrap().starts_with("Forwarding from"));
+    assert_eq!(pods::fetch(&json!("127.0.0.1"), 18080).await, "private\n");
+    forwarder.kill().unwrap();
+    forwarder.wait().unwrap();
+
+    assert_eq!(cluster.succeeds(&["kubectl", "attach", "-i", "app"], "hello\n"), "got hello\n");
+}
+
+async fn read_network_settings(cluster: &mut Cluster) {
+    let range = cluster.get("/api/v1/nodes/node-1").await["spec"]["podCIDR"].as_str().unwrap().to_owned();
+    let gateway = range.replace(".0/24", ".1");
+    let mut on_host = script(cluster, "on-host", "Never", "cat /etc/resolv.conf; ip address");
+    on_host["spec"]["hostNetwork"] = json!(true);
+    on_host["spec"]["dnsPolicy"] = json!("ClusterFirstWithHostNet");
+    cluster.create("pods", &on_host).await;
+    ended(cluster, "on-host").await;
+    let seen = log(cluster, "on-host").await;
+    assert!(
+        seen.contains(&format!("nameserver {gateway}\n")) && seen.contains(&format!("inet {gateway}/24")),
+        "{seen}"
+    );
+
+    let mut pod = script(cluster, "app", "Never", "hostname; cat /etc/resolv.conf /etc/hosts; ip route; ip link");
+    pod["spec"]["subdomain"] = json!("set");
+    pod["spec"]["setHostnameAsFQDN"] = json!(true);
+    pod["spec"]["hostAliases"] = json!([{"ip": "127.0.0.9", "hostnames": ["db"]}]);
+    pod["spec"]["dnsConfig"] = json!({"options": [{"name": "rotate"}]});
+    cluster.create("pods", &pod).await;
+    let address = ended(cluster, "app").await["status"]["podIP"].as_str().unwrap().to_owned();
+    let seen = log(cluster, "app").await;
+    let expected = [
+        "app.set.default.svc.cluster.local\nsearch default.svc.cluster.local svc.cluster.local cluster.local",
+        &format!("nameserver {gateway}\noptions ndots:5 rotate\n"),
+        &format!("{address}\tapp.set.default.svc.cluster.local\tapp\n127.0.0.9\tdb\n"),
+        &format!("default via {gateway} "),
+        "mtu 1450",
+    ];
+    assert!(expected.iter().all(|part| seen.contains(part)), "{seen}");
+}
+
+async fn run_a_kubelet_by_hand(cluster: &mut Cluster) {
+    let [credentials, images, packed] = ["credentials", "images", "packed"].map(|name| cluster.dir().join(name));
+    let authority = Authority::load(&cluster.dir().join("pki/ca")).unwrap();
+    authority.issue(&Identity::node("extra"), &[]).unwrap().save(&credentials).unwrap();
+    [&images, &packed].into_iter().try_for_each(fs::create_dir).unwrap();
+    assert!(Command::new("sh").args(["-c", PACK_BUSYBOX]).current_dir(&packed).status().unwrap().success());
+    let archive = fs::read(packed.join("busybox.tar")).unwrap();
+    fs::write(images.join("busybox.tar"), &archive[..archive.len() / 2]).unwrap();
+    fs::write(images.join("notes.txt"), "no archive").unwrap();
+    let start = || {
+        let mut kubelet = Command::new(support::MUSTER);
+        kubelet.args(["kubelet", "--runtime=cri", "--listen=0.0.0.0:10250", "--store", &cluster.process("store").grpc]);
+        kubelet.arg("--credentials").arg(&credentials).arg("--image-dir").arg(&images);
+        kubelet.arg("--data-dir").arg(cluster.dir().join("extra")).stdout(Stdio::null()).spawn().unwrap()
+    };
+    let reserve = async |range: &str| {
+        let node =
+            json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "extra"}, "spec": {"podCIDR": range}});
+        cluster.create("/api/v1/nodes", &node).await;
+    };
+    reserve("10.245.7.0/24").await;
+    let mut kubelet = start();
+    let node = cluster.once("/api/v1/nodes/extra", "Ready", is_ready).await;
+    assert_eq!(node["metadata"]["annotations"][KUBELET_ADDRESS_ANNOTATION], "10.250.0.1:10250");
+
+    let mut pod = objects::pod("app");
+    pod["spec"]["containers"][0]["imagePullPolicy"] = json!("Never");
+    cluster.create("pods", &pod).await;
+    waiting(cluster, "app", "ErrImageNeverPull").await;
+    fs::write(images.join("busybox.tar"), &archive).unwrap();
+    assert_eq!(ready(cluster, "app").await["status"]["podIP"], "10.245.7.2");
+
+    kubelet.kill().unwrap();
+    kubelet.wait().unwrap();
+    // It would delete the pod along with the Node.
+    let controller = cluster.process("node-controller").pid;
+    signal(controller, Signal::STOP);
+    cluster.delete("/api/v1/nodes/extra").await;
+    reserve("10.245.8.0/24").await;
+    let mut kubelet = start();
+    cluster.once("pods/app", "moved", |pod| is_ready(pod) && pod["status"]["podIP"] == "10.245.8.2").await;
+    signal(controller, Signal::CONT);
+    signal(kubelet.id(), Signal::USR1);
+    assert!(kubelet.wait().unwrap().success());
 }

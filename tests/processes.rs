@@ -5,9 +5,11 @@
 mod pods;
 mod support;
 
-use muster_objects::well_known::KUBELET_ADDRESS_ANNOTATION;
-use muster_proto::v1::GetNodeInfoRequest;
+use muster_objects::well_known::{KUBELET_ADDRESS_ANNOTATION, SIMULATED_ANNOTATION};
 use muster_proto::v1::node_info_service_client::NodeInfoServiceClient;
+use muster_proto::v1::tunnel_opening::Destination;
+use muster_proto::v1::tunnel_request::Content;
+use muster_proto::v1::{Console, GetNodeInfoRequest, TunnelOpening, TunnelRequest};
 use muster_rpc::Identity;
 use muster_testkit::objects::{self, is_ready};
 use muster_testkit::{Cluster, Signal, signal, until};
@@ -51,6 +53,38 @@ async fn pods_stop_with_the_cluster_and_start_with_it_again() {
 }
 
 #[tokio::test]
+async fn probes_start_ready_and_restart_a_container() {
+    pods::probes::probes_start_ready_and_restart_a_container(&one_node().await).await;
+}
+
+#[tokio::test]
+async fn network_probes_reach_the_pod_and_a_slow_command_fails() {
+    pods::probes::network_probes_reach_the_pod_and_a_slow_command_fails(&one_node().await).await;
+}
+
+#[tokio::test]
+async fn a_new_kubelet_drops_no_readiness() {
+    pods::probes::a_new_kubelet_drops_no_readiness(&one_node().await).await;
+}
+
+#[tokio::test]
+#[ignore = "needs kubectl"]
+async fn exec_is_refused_by_name_and_simulated_probes_pass() {
+    let cluster = support::cluster().nodes(1).simulated(1).start().await;
+    for (node, runtime) in [("node-1", "process"), ("sim-1", "simulated")] {
+        let mut pod = objects::pod(runtime);
+        pod["spec"]["nodeName"] = json!(node);
+        if runtime == "simulated" {
+            pod["spec"]["containers"][0]["readinessProbe"] = json!({"exec": {"command": ["false"]}});
+        }
+        cluster.create("pods", &pod).await;
+        ready(&cluster, runtime).await;
+        let refusal = cluster.fails(&["kubectl", "exec", runtime, "--", "true"], "");
+        assert!(refusal.contains(&format!("(runtime: {runtime}) does not support exec")), "{refusal}");
+    }
+}
+
+#[tokio::test]
 async fn a_command_inherits_no_variable_or_descriptor_of_the_kubelet() {
     let cluster = one_node().await;
     let look = r"tr '\0' '\n' </proc/$$$$/environ | cut -d= -f1 | sort; ls /proc/self/fd";
@@ -89,7 +123,7 @@ async fn what_cannot_be_honoured_or_does_not_fit_is_refused_by_name() {
 }
 
 #[tokio::test]
-async fn a_stranger_gets_neither_facts_nor_logs() {
+async fn a_stranger_gets_no_facts_logs_or_shell() {
     let (cluster, stranger) = (one_node().await, Identity::new("stranger", &[]));
     cluster.create("pods", &objects::pod("app")).await;
     ready(&cluster, "app").await;
@@ -99,6 +133,10 @@ async fn a_stranger_gets_neither_facts_nor_logs() {
         log_client(&cluster, &stranger).read_logs(log_request("app")).await.unwrap_err().code(),
         Code::PermissionDenied
     );
+    let destination = Some(Destination::Exec(Console { command: vec!["true".into()], ..Console::default() }));
+    let opening = TunnelOpening { namespace: "default".into(), pod: "app".into(), headers: Vec::new(), destination };
+    let requests = futures_util::stream::iter([TunnelRequest { content: Some(Content::Opening(opening)) }]);
+    assert_eq!(log_client(&cluster, &stranger).tunnel(requests).await.unwrap_err().code(), Code::PermissionDenied);
     let absent = log_client(&cluster, &Identity::administrator()).read_logs(log_request("absent")).await;
     assert_eq!(absent.unwrap_err().code(), Code::NotFound);
 }
@@ -127,6 +165,11 @@ async fn simulated_pods_keep_their_status_and_address_through_a_restart() {
     let cluster = support::cluster().simulated(1).start().await;
     cluster.create("pods", &objects::pod("old")).await;
     let before = ready(&cluster, "old").await;
+    let node = cluster.get("/api/v1/nodes/sim-1").await;
+    assert_eq!(
+        json!([node["metadata"]["annotations"][SIMULATED_ANNOTATION], node["spec"]["podCIDR"]]),
+        json!(["true", null])
+    );
     let simulator = cluster.processes().into_iter().find(|each| each.service == "simulated-nodes").unwrap();
     cluster.kill(&simulator.name).await;
     cluster.create("pods", &objects::pod("new")).await;

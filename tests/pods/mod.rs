@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+pub mod probes;
+
 use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;

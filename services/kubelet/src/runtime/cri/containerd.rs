@@ -204,8 +204,12 @@ Root = {runc}
         blocking(move || {
             let top = Path::new("/sys/fs/cgroup");
             for hierarchy in names_in(top)?.into_iter().chain([String::new()]) {
-                // Most of these never existed, and one that still holds a process has to stay.
-                let _ = fs::remove_dir(top.join(hierarchy).join(&name));
+                // Its children are those of containers that died with the node, and that runc no longer knows.
+                let own = top.join(hierarchy).join(&name);
+                for child in names_in(&own).unwrap_or_default().into_iter().chain([String::new()]) {
+                    // Most of these are no cgroups, and one that still holds a process has to stay.
+                    let _ = fs::remove_dir(own.join(child));
+                }
             }
             bridge::delete(&name).with_context(|| format!("cannot remove the bridge {name}"))?;
             mounts::remove_folder(&state)
