@@ -37,6 +37,15 @@ fn fetch(address: &str) -> io::Result<String> {
     Ok(answer.rsplit("\r\n\r\n").next().unwrap().trim().into())
 }
 
+/// The path of a copy of the cluster's kubeconfig, with another server.
+fn kubeconfig_for(cluster: &Cluster, server: &str) -> String {
+    let (original, copy) = (cluster.dir().join("kubeconfig"), cluster.dir().join("other-kubeconfig"));
+    let text = std::fs::read_to_string(original).unwrap();
+    let (before, rest) = text.split_once("https://127.0.0.1:").unwrap();
+    std::fs::write(&copy, format!("{before}https://{server}{}", rest.trim_start_matches(char::is_numeric))).unwrap();
+    copy.display().to_string()
+}
+
 fn is_refused<T>(outcome: &io::Result<T>) -> bool {
     outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
@@ -107,6 +116,9 @@ async fn pods_reach_services_by_name_on_nodes_that_share_a_machine() {
         cluster.once("pods/client", "success", |pod| pod["status"]["phase"] == "Succeeded").await;
         let log = cluster.succeeds(&["muster", "logs", "client"], "");
         assert!(log.contains("Hello from web-") && log.contains("80 web.default.svc.cluster.local"), "{log}");
+
+        let through_service = ["muster", "get", "pods", "--kubeconfig", &kubeconfig_for(&cluster, "10.96.0.1:443")];
+        assert!(cluster.succeeds(&through_service, "").contains("client"));
 
         cluster.patch("services/web", &json!({"spec": {"loadBalancerSourceRanges": ["192.0.2.0/24"]}})).await;
         _ = until("silence", async || fetch("10.250.0.1:80"), Result::is_err).await;
