@@ -221,7 +221,7 @@ pub async fn pods_stop_with_the_cluster_and_start_with_it_again(
     while_stopped: impl FnOnce(&Cluster),
 ) {
     let mark = mark(cluster);
-    cluster.create("pods", &script(cluster, "runs", "Never", &format!("exec sleep {mark}"))).await;
+    cluster.create("pods", &script(cluster, "runs", "OnFailure", &format!("exec sleep {mark}"))).await;
     cluster.create("pods", &script(cluster, "done", "Never", "echo bye")).await;
     let (_, done) = (ready(cluster, "runs").await, ended(cluster, "done").await);
     await_sleepers(&mark, 1).await;

@@ -11,8 +11,10 @@ use muster_objects::well_known::{DEFAULT_NAMESPACE, NAMESPACES};
 use muster_objects::{ApiError, Reason};
 use muster_proto::v1::{Subresource, Target};
 use muster_rpc::{Credentials, Identity};
+use muster_telemetry::{metrics, span, trace};
 use tokio::sync::Mutex;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
+use tracing::{Instrument, Span};
 
 use crate::body::RequestBody;
 use crate::catalog::{Part, Verb};
@@ -50,6 +52,11 @@ pub struct Call<'a> {
     pub body: Bytes,
 }
 
+/// Any word can be sent as a method.
+fn known_name(method: &http::Method) -> &'static str {
+    ["GET", "POST", "PUT", "PATCH", "DELETE"].into_iter().find(|name| method == name).unwrap_or("_OTHER")
+}
+
 impl Api {
     pub fn new(store: Store, credentials: Credentials) -> Self {
         Self {
@@ -64,10 +71,18 @@ impl Api {
     pub async fn answer(&self, caller: Option<Identity>, request: Request<impl RequestBody>) -> Response {
         let (head, body) = request.into_parts();
         let late = |_| Err(ApiError::new(Reason::Timeout, format_args!("no answer within {DEADLINE:?}")));
-        let answer = timeout(DEADLINE, self.admit(caller.as_ref(), &head, body)).await.unwrap_or_else(late);
+        let (began, method) = (Instant::now(), known_name(&head.method));
+        // Strangers and health checks start no trace.
+        let span = caller.as_ref().map_or_else(Span::none, |caller| {
+            let parent = head.headers.get(trace::HEADER).and_then(|parent| parent.to_str().ok()).unwrap_or_default();
+            span!(parent, method, otel.kind = "server", url.path = ?head.uri.path(), user = ?caller.user())
+        });
+        let admitted = self.admit(caller.as_ref(), &head, body).instrument(span.clone());
+        let answer = timeout(DEADLINE, admitted).await.unwrap_or_else(late);
         let response = answer.unwrap_or_else(|error| reply::failure(&error));
         let (user, code) = (caller.as_ref().map(Identity::user), response.status().as_u16());
-        tracing::debug!(method = %head.method, path = ?head.uri.path(), ?user, code, "answered");
+        metrics::http_request(method, code, began.elapsed());
+        tracing::debug!(parent: &span, method = %head.method, path = ?head.uri.path(), ?user, code, "answered");
         response
     }
 

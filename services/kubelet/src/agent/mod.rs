@@ -73,7 +73,7 @@ impl Agent {
     pub async fn follow(self: &Arc<Self>, mut feed: Feed<Entry>, wakes: Wakes) -> Result<()> {
         loop {
             tokio::select! {
-                update = feed.next() => self.take_in(update),
+                update = feed.next() => self.take_in(traced(update, feed.traceparent())),
                 woken = wakes.next() => self.wake(woken),
             }
         }
@@ -184,4 +184,15 @@ impl Agent {
         }
         Ok(!seen.runs.is_empty() || !seen.sandboxes.is_empty())
     }
+}
+
+fn traced(mut update: Update<Entry>, traceparent: &str) -> Update<Entry> {
+    if let Update::Changed { changes, .. } = &mut update
+        && !traceparent.is_empty()
+    {
+        for entry in changes.iter_mut().filter_map(|(_, entry)| entry.as_mut()) {
+            entry.traceparent = Some(traceparent.into());
+        }
+    }
+    update
 }

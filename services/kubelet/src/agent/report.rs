@@ -66,13 +66,16 @@ impl Worker {
         delete.filter(|write| self.reporting.needless != Some(fingerprint(write)))
     }
 
-    pub fn send(&mut self, write: Option<Write>, version: u64) {
+    pub fn send(&mut self, write: Option<Write>, version: u64, traceparent: &str) {
         self.reporting.seen = version;
-        let Some(write) = write else { return };
+        let Some(mut write) = write else { return };
         self.reporting.under_way = Some((version, fingerprint(&write)));
+        let span = muster_telemetry::span!(traceparent, format_args!("{} pods", write.verb()));
+        write.traceparent = muster_telemetry::trace::parent_text(&span);
         let (outbox, failures) = (self.agent.outbox.clone(), self.reporting.failures);
         self.jobs.spawn(async move {
             let result = outbox.send(write).await;
+            drop(span);
             if result.as_ref().is_err_and(|error| !is_overtaken(error)) {
                 RETRY.wait(failures.saturating_add(1)).await;
             }

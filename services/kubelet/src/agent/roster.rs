@@ -26,6 +26,8 @@ pub struct Entry {
     is_finished: bool,
     /// A kubelet has reported on it, so it was admitted before.
     has_started: bool,
+    /// The trace context of the write that made it.
+    pub traceparent: Option<Arc<str>>,
 }
 
 impl Entry {
@@ -59,6 +61,7 @@ impl Entry {
             created: metadata.creation_timestamp,
             is_finished: status.phase.is_finished(),
             has_started: status.start_time.is_some(),
+            traceparent: None,
         })
     }
 }
@@ -68,6 +71,7 @@ pub struct Wanted {
     pub json: Bytes,
     pub version: u64,
     pub rejection: Option<Bar>,
+    pub traceparent: Option<Arc<str>>,
 }
 
 #[derive(Default)]
@@ -79,6 +83,8 @@ struct Slot {
     /// Set while the pod takes room.
     claim: Option<Box<Claim>>,
     rejection: Option<Box<Bar>>,
+    /// Of the latest change, until the pod has settled.
+    traceparent: Option<Arc<str>>,
     worker: Option<(Arc<Notify>, AbortHandle)>,
     /// Something has happened since the worker last looked.
     has_news: bool,
@@ -153,7 +159,7 @@ impl Roster {
                 slot.claim = Some(Box::new(claim));
             }
         }
-        slot.json = Some(entry.json);
+        (slot.json, slot.traceparent) = (Some(entry.json), entry.traceparent);
         Some(uid)
     }
 
@@ -189,7 +195,12 @@ impl Roster {
     pub fn take_news(&mut self, uid: &Uid) -> Option<Wanted> {
         let slot = self.slots.get_mut(uid)?;
         slot.has_news = false;
-        Some(Wanted { json: slot.json.clone()?, version: slot.version?, rejection: slot.rejection.as_deref().cloned() })
+        Some(Wanted {
+            json: slot.json.clone()?,
+            version: slot.version?,
+            rejection: slot.rejection.as_deref().cloned(),
+            traceparent: slot.traceparent.clone(),
+        })
     }
 
     /// Lets a worker end, unless there is news for it.
@@ -197,7 +208,7 @@ impl Roster {
         match self.slots.get_mut(uid) {
             Some(slot) if slot.has_news => return false,
             Some(slot) if slot.version.is_some() => {
-                slot.worker = None;
+                (slot.worker, slot.traceparent) = (None, None);
                 slot.json.take_if(|_| !self.keeps_objects);
             }
             _ => drop(self.slots.remove(uid)),

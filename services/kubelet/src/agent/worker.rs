@@ -11,9 +11,11 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use muster_control::{Severity, Subject};
 use muster_objects::{ApiError, Key};
+use muster_telemetry::span;
 use tokio::sync::Notify;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep};
+use tracing::{Instrument, Span};
 
 use super::report::Reporting;
 use super::roster::Wanted;
@@ -164,13 +166,15 @@ impl Worker {
             self.pulls.drain().for_each(|(_, pull)| pull.abort());
         }
 
+        let traceparent = wanted.traceparent.as_deref().unwrap_or_default();
         let holds_sandbox = plan.steps.iter().any(|step| matches!(step, Step::StopSandbox { .. }));
         let (stops, steps): (Vec<_>, Vec<_>) =
             plan.steps.into_iter().partition(|step| matches!(step, Step::Stop { .. }));
         let hold_off = self.hold_off(&steps);
         let takes_steps = !steps.is_empty() && hold_off.is_none();
         for step in stops.into_iter().chain(steps.into_iter().filter(|_| takes_steps)) {
-            self.take(step, pod, &seen).await;
+            let span = span_of(&step, pod, traceparent);
+            self.take(step, pod, &seen).instrument(span).await;
         }
         if takes_steps {
             return Ok(None);
@@ -178,7 +182,7 @@ impl Worker {
 
         let situation = Situation::new(pod, &seen, &self.memory, bar.as_ref(), now);
         let report = self.report(&situation, wanted.version, holds_sandbox);
-        self.send(report, wanted.version);
+        self.send(report, wanted.version, traceparent);
         let patience = plan.review_at.map(until).into_iter().chain(hold_off).min();
         let is_settled = patience.is_none() && self.jobs.is_empty() && self.reporting.has_caught_up(wanted.version);
         Ok(Some(if is_settled { Next::Retire } else { Next::Wait(patience) }))
@@ -209,4 +213,13 @@ impl Worker {
             self.agent.event(subject, container, severity, reason, message.to_string());
         }
     }
+}
+
+fn span_of(step: &Step, pod: &Pod, parent: &str) -> Span {
+    let name = match step {
+        Step::StartSandbox { .. } => "start sandbox",
+        Step::Start { .. } => "start container",
+        _ => return Span::none(),
+    };
+    span!(parent, name, k8s.namespace.name = pod.namespace(), k8s.pod.name = pod.name())
 }

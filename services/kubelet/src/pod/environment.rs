@@ -1,5 +1,7 @@
 //! A container's environment and command line: literal values, the downward API and `$(VAR)` references.
 
+use std::collections::HashMap;
+
 use k8s_openapi::api::core::v1::{Container, EnvVarSource, Pod, ResourceFieldSelector};
 use muster_objects::resources::CPU;
 use muster_objects::{Quantity, Resources};
@@ -26,22 +28,27 @@ pub struct Resolved {
 
 impl Surroundings<'_> {
     pub fn resolve(&self, container: &Container) -> Result<Resolved, String> {
-        let (mut env, mut room) = (Vec::<(String, String)>::new(), MAX_TOTAL_BYTES);
+        let (mut values, mut room) = (HashMap::new(), MAX_TOTAL_BYTES);
         for variable in container.env.iter().flatten() {
             let value = match &variable.value_from {
                 Some(source) => {
                     self.look_up(source, container).and_then(|value| spend(&mut room, &value).map(|()| value))
                 }
-                None => expand(variable.value.as_deref().unwrap_or_default(), &env, &mut room),
+                None => expand(variable.value.as_deref().unwrap_or_default(), &values, &mut room),
             };
             let value = value.map_err(|why| format!("env {:?}: {why}", variable.name))?;
-            env.retain(|(name, _)| *name != variable.name);
-            env.push((variable.name.clone(), value));
+            values.insert(variable.name.as_str(), value);
         }
         let mut words = |words: &Option<Vec<String>>| {
-            words.iter().flatten().map(|word| expand(word, &env, &mut room)).collect::<Result<_, _>>()
+            words.iter().flatten().map(|word| expand(word, &values, &mut room)).collect::<Result<_, _>>()
         };
-        Ok(Resolved { command: words(&container.command)?, args: words(&container.args)?, env })
+        let (command, args) = (words(&container.command)?, words(&container.args)?);
+        // A name that is set twice stands where it was set last.
+        let last_first =
+            container.env.iter().flatten().rev().filter_map(|variable| values.remove_entry(&*variable.name));
+        let mut env: Vec<_> = last_first.map(|(name, value)| (name.to_owned(), value)).collect();
+        env.reverse();
+        Ok(Resolved { command, args, env })
     }
 
     fn look_up(&self, source: &EnvVarSource, container: &Container) -> Result<String, String> {
@@ -95,20 +102,27 @@ impl Surroundings<'_> {
 
 /// For a probe's command, which as in Kubernetes sees only the variables that have a literal value.
 pub fn expand_literals(words: &[String], container: &Container) -> Result<Vec<String>, String> {
-    let literals = container.env.iter().flatten().rev();
-    let env: Vec<_> = literals.map(|each| (each.name.clone(), each.value.clone().unwrap_or_default())).collect();
+    let literals = container.env.iter().flatten();
+    let env: HashMap<_, _> =
+        literals.map(|each| (each.name.as_str(), each.value.clone().unwrap_or_default())).collect();
     let mut room = MAX_TOTAL_BYTES;
     words.iter().map(|word| expand(word, &env, &mut room)).collect()
 }
 
 /// Replaces each `$(NAME)` that names a variable. `$$` is a dollar sign, and anything else stays as it is.
-fn expand(mut text: &str, env: &[(String, String)], room: &mut usize) -> Result<String, String> {
+fn expand(mut text: &str, env: &HashMap<&str, String>, room: &mut usize) -> Result<String, String> {
     let mut expanded = String::new();
+    // Searching for a `)` only where there is one keeps a text of many `$(` from taking quadratic time.
+    let after_last_close = text.len() - text.rfind(')').map_or(0, |at| at + 1);
     while !text.is_empty() {
         let (piece, rest) = if let Some(rest) = text.strip_prefix("$$") {
             ("$", rest)
-        } else if let Some((name, rest)) = text.strip_prefix("$(").and_then(|inside| inside.split_once(')')) {
-            let value = env.iter().find(|(each, _)| each == name).map(|(_, value)| value.as_str());
+        } else if let Some((name, rest)) = text
+            .strip_prefix("$(")
+            .filter(|inside| inside.len() > after_last_close)
+            .and_then(|inside| inside.split_once(')'))
+        {
+            let value = env.get(name).map(String::as_str);
             (value.unwrap_or(&text[..text.len() - rest.len()]), rest)
         } else {
             text.split_at(text.match_indices('$').map(|(at, _)| at).find(|at| *at > 0).unwrap_or(text.len()))

@@ -63,7 +63,9 @@ fn restarts(pod: &Pod, role: Role, run: &Run, memory: &Memory) -> bool {
         (Role::Init, _) | (_, Some("OnFailure")) => exit.code != 0,
         (Role::Main, _) => true,
     };
-    by_policy || exit.reason == LOST || memory.replaced.contains(&run.id)
+    // A container that must never run twice stays lost, and its pod fails.
+    let is_redone = exit.reason == LOST && pod.spec().restart_policy.as_deref() != Some("Never");
+    by_policy || is_redone || memory.replaced.contains(&run.id)
 }
 
 fn lost(run: Run) -> Run {

@@ -285,7 +285,7 @@ fn a_new_image_replaces_the_container_under_any_policy() {
 
 #[test]
 fn after_a_reboot_what_ran_runs_again_and_what_finished_does_not() {
-    let mut world = started("Never", &[], &["a", "b"]);
+    let mut world = started("OnFailure", &[], &["a", "b"]);
     world.exit("b", 0);
     world.reboot();
     assert_eq!((world.journal.join(""), world.first().restart_count), ("+a+b+a".into(), 1));
@@ -293,6 +293,13 @@ fn after_a_reboot_what_ran_runs_again_and_what_finished_does_not() {
     let writes = world.writes;
     world.reboot();
     assert_eq!((world.phase(), world.journal.len(), world.writes), ("Succeeded", 3, writes));
+}
+
+#[test]
+fn after_a_reboot_a_pod_that_must_never_run_twice_fails() {
+    let mut world = started("Never", &[], &["main"]);
+    world.reboot();
+    assert_eq!((world.phase(), world.first().restart_count), ("Failed", 0));
 }
 
 #[test]

@@ -35,7 +35,10 @@ impl World {
         let (nodes, pods, version, queued, touched) = Default::default();
         let mut world = Self { fleet: Fleet::new(TIMING), nodes, pods, version, queued, touched };
         for name in ["0", "1", "2", "3"] {
-            world.put_node(name, Some(Node { kubelet: Some(([127, 0, 0, 1], 1).into()), ..Node::default() }));
+            world.put_node(
+                name,
+                Some(Node { kubelet: Some(([127, 0, 0, 1], 1).into()), shown_port: Some(1), ..Node::default() }),
+            );
             world.start_pod(name, name);
         }
         world.run(1, ALL);
