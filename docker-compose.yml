@@ -5,6 +5,7 @@ x-environment: &environment
   # Each is passed on only if it is set.
   MUSTER_LOG:
   MUSTER_LOG_FORMAT:
+  OTEL_BSP_SCHEDULE_DELAY:
   OTEL_EXPORTER_OTLP_ENDPOINT:
   OTEL_EXPORTER_OTLP_HEADERS:
   OTEL_EXPORTER_OTLP_METRICS_ENDPOINT:

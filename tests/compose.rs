@@ -44,6 +44,7 @@ async fn the_compose_cluster_works_grows_and_survives_being_taken_down() {
 
     down_and_up_keep_everything(&mut project).await;
     the_client_reaches_each_back_end_as_itself(&project, &back_ends).await;
+    jaeger_shows_a_scale_request_as_one_trace(&project).await;
 }
 
 async fn nodes_are_ready(project: &Project, names: &[&str]) {
@@ -203,7 +204,9 @@ async fn a_fourth_node_joins_by_token(project: &mut Project) {
 }
 
 async fn down_and_up_keep_everything(project: &mut Project) {
-    project.create("replicationcontrollers", &objects::replication_controller("idle", 0)).await;
+    let mut idle = objects::replication_controller("idle", 0);
+    idle["spec"]["template"]["spec"]["containers"] = json!([{"name": "main", "image": BUILTIN}]);
+    project.create("replicationcontrollers", &idle).await;
     let state = async |project: &Project| {
         let mut objects = BTreeMap::new();
         for resource in ["namespaces", "nodes", "pods", "replicationcontrollers", "services", "endpoints"] {
@@ -219,6 +222,9 @@ async fn down_and_up_keep_everything(project: &mut Project) {
     assert_eq!(project.compose(&["ps", "--all", "--quiet"]), "");
     // A node that has joined needs no token.
     project.set("MUSTER_TOKEN", "");
+    let traced = include_str!("../docker/jaeger.env").lines().filter_map(|line| line.split_once('='));
+    traced.for_each(|(variable, value)| project.set(variable, value));
+    project.set("COMPOSE_PROFILES", "node-4,jaeger");
     project.up(&[]);
     assert_eq!(state(project).await, before);
     nodes_are_ready(project, &["node-1", "node-2", "node-3", "node-4"]).await;
@@ -227,4 +233,23 @@ async fn down_and_up_keep_everything(project: &mut Project) {
     let has_restarted = |pod: &Value| is_ready(pod) && pod["status"]["containerStatuses"][0]["restartCount"] != 0;
     let read = async || project.items(&format!("{PODS}?labelSelector=app%21%3Dcaller")).await;
     until("pods that run again", read, |pods| pods.iter().all(has_restarted)).await;
+}
+
+async fn jaeger_shows_a_scale_request_as_one_trace(project: &Project) {
+    let mut muster = Command::new(MUSTER);
+    muster.args(["scale", "rc", "idle", "--replicas=1"]);
+    succeed(muster.env("KUBECONFIG", project.path(".muster/compose/kubeconfig")));
+    let url = format!("http://{}/api/traces?service=muster-scheduler", project.published("jaeger", 16686));
+    let traces = async || {
+        let found = succeed(Command::new("busybox").args(["wget", "-q", "-Y", "off", "-O", "-", &url]));
+        let found: Value = serde_json::from_str(&found).unwrap();
+        let services = |trace: &Value| {
+            let processes = trace["processes"].as_object().unwrap().values();
+            processes.map(|process| process["serviceName"].as_str().unwrap().to_owned()).collect()
+        };
+        found["data"].as_array().into_iter().flatten().map(services).collect::<Vec<BTreeSet<_>>>()
+    };
+    let wanted = ["gateway", "store", "replication-controller", "scheduler", "kubelet"];
+    let wanted = wanted.map(|service| format!("muster-{service}")).into();
+    until("a trace of five services", traces, |traces| traces.iter().any(|trace| trace.is_superset(&wanted))).await;
 }

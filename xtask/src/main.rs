@@ -1,6 +1,7 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
 mod images;
+mod relay;
 mod schema;
 
 use clap::Parser;
@@ -10,6 +11,9 @@ use clap::Parser;
 enum Task {
     /// Builds the images of docker-compose.yml from programs on this machine, with no registry.
     Images(images::Args),
+    /// Runs an old Jaeger behind an OTLP port, inside its image.
+    #[command(hide = true)]
+    Relay,
     /// Regenerates the table of Kubernetes' fields in crates/schema.
     Schema(schema::Args),
 }
@@ -17,6 +21,7 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Images(args) => images::run(&args),
+        Task::Relay => relay::run(),
         Task::Schema(args) => schema::run(&args),
     }
 }

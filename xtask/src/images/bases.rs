@@ -20,6 +20,7 @@ pub struct Program(&'static str, &'static str);
 pub const DOCKER: Program = Program("docker", "docker.io");
 const BUSYBOX: Program = Program("busybox", "busybox-static");
 const IPTABLES: Program = Program("xtables-nft-multi", "iptables");
+const TINI: Program = Program("tini", "tini");
 const ETCD: [Program; 2] = [Program("etcd", "etcd-server"), Program("etcdctl", "etcd-client")];
 /// The same as the Dockerfile installs on a public base.
 const NODE: [Program; 8] = [
@@ -30,7 +31,7 @@ const NODE: [Program; 8] = [
     Program("mount", "mount"),
     Program("nft", "nftables"),
     Program("runc", "runc"),
-    Program("tini", "tini"),
+    TINI,
 ];
 const CNI_PLUGINS: [Program; 4] = [
     Program("bridge", "containernetworking-plugins"),
@@ -159,7 +160,14 @@ pub fn jaeger() -> Result<Base> {
     // For the health check's wget.
     base.install_busybox()?;
     base.tree.program(&found, "/usr/local/bin/jaeger-all-in-one")?;
-    base.settings.extend(["USER 65532:65532", r#"ENTRYPOINT ["jaeger-all-in-one"]"#]);
+    base.settings.push("USER 65532:65532");
+    if output(Command::new(&found).arg("--help"))?.contains("--collector.otlp") {
+        base.settings.push(r#"ENTRYPOINT ["jaeger-all-in-one"]"#);
+    } else {
+        base.install(&[TINI], "/usr/bin")?;
+        base.tree.program(&std::env::current_exe()?, "/usr/local/bin/xtask")?;
+        base.settings.push(r#"ENTRYPOINT ["tini", "--", "xtask", "relay"]"#);
+    }
     Ok(base)
 }
 
