@@ -23,8 +23,6 @@ pub struct Span {
     pub trace: String,
     pub id: String,
     pub parent: String,
-    pub start_micros: u64,
-    pub end_micros: u64,
 }
 
 #[derive(Clone, Default)]
@@ -78,8 +76,6 @@ impl Collector {
                 trace: hex(&span.trace_id),
                 id: hex(&span.span_id),
                 parent: hex(&span.parent_span_id),
-                start_micros: span.start_time_unix_nano / 1000,
-                end_micros: span.end_time_unix_nano / 1000,
                 name: span.name,
             });
             self.spans.lock().unwrap().extend(spans);

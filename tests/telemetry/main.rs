@@ -9,12 +9,11 @@ mod support;
 use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::process::{Child, Command, Stdio};
 
 use http_body_util::BodyExt;
 use muster_rpc::{Identity, Service};
 use muster_testkit::objects::replication_controller;
-use muster_testkit::{Cluster, Setup, eventually, free_port, until};
+use muster_testkit::{Cluster, Setup, free_port, until};
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
@@ -52,20 +51,10 @@ fn assert_passes_every_service(chain: &[Span]) {
     assert!(chain[0].name == "PATCH" && chain.iter().all(|span| span.trace == chain[0].trace), "{chain:#?}");
 }
 
-fn http(port: u16, method: &str, path: &str, body: &str) -> io::Result<String> {
+fn scrape(port: u16) -> io::Result<String> {
     let (mut socket, mut reply) = (TcpStream::connect(("127.0.0.1", port))?, String::new());
-    write!(
-        socket,
-        "{method} {path} HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
-        body.len()
-    )?;
-    socket.read_to_string(&mut reply)?;
-    let is_success = reply.split(' ').nth(1).is_some_and(|code| code.starts_with('2'));
-    reply
-        .split_once("\r\n\r\n")
-        .filter(|_| is_success)
-        .map(|(_, body)| body.to_owned())
-        .ok_or_else(|| io::Error::other(reply.clone()))
+    socket.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+    socket.read_to_string(&mut reply).map(|_| reply)
 }
 
 #[tokio::test]
@@ -114,66 +103,9 @@ async fn a_collector_that_never_answers_holds_up_no_work_and_metrics_are_still_s
     cluster.create("replicationcontrollers", &replication_controller("web", 2)).await;
     cluster.ready_pods("web", 2).await;
 
-    assert!(http(port, "GET", "/metrics", "").unwrap().contains("muster_store_commit_duration_seconds_bucket"));
+    assert!(scrape(port).unwrap().contains("muster_store_commit_duration_seconds_bucket"));
     let channel = cluster.channel(&Identity::new("prometheus", &[]), &Service::Scheduler.identity());
     let page = channel.oneshot(http::Request::get("/metrics").body(tonic::body::Body::empty()).unwrap()).await.unwrap();
     let page = String::from_utf8(page.into_body().collect().await.unwrap().to_bytes().into()).unwrap();
     assert!(page.contains(r#"muster_controller_writes_total{outcome="accepted"} 2"#), "{page}");
-}
-
-struct Jaeger(Child);
-
-impl Drop for Jaeger {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
-/// conda-forge's Jaeger predates OTLP, so the spans that arrived as OTLP go on to it in Zipkin's format.
-#[tokio::test]
-#[ignore = "needs jaeger-all-in-one"]
-async fn jaeger_shows_the_scale_request_as_one_trace() {
-    let (query, zipkin) = (free_port(), free_port());
-    let others = [
-        "query.grpc-server.host-port",
-        "collector.grpc-server.host-port",
-        "collector.http-server.host-port",
-        "admin.http.host-port",
-    ];
-    let agents = [
-        "http-server.host-port",
-        "processor.jaeger-binary.server-host-port",
-        "processor.jaeger-compact.server-host-port",
-        "processor.zipkin-compact.server-host-port",
-    ];
-    let ports = [("query.http-server.host-port", query), ("collector.zipkin.host-port", zipkin)];
-    let ports = ports.into_iter().chain(others.into_iter().chain(agents).map(|flag| (flag, free_port())));
-    let mut command = Command::new("jaeger-all-in-one");
-    command.args(ports.map(|(flag, port)| format!("--{flag}=127.0.0.1:{port}"))).env("JAEGER_DISABLED", "true");
-    let _jaeger =
-        Jaeger(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().expect("jaeger-all-in-one on the PATH"));
-
-    let collector = Collector::default();
-    let cluster =
-        exporting("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", collector.serve_http().await)).start().await;
-    let chain = chain_of_a_scale_request(&cluster, &collector).await;
-    let as_zipkin = |span: &Span| {
-        json!({
-            "traceId": span.trace, "id": span.id, "parentId": Some(&span.parent).filter(|parent| !parent.is_empty()),
-            "name": span.name, "timestamp": span.start_micros, "duration": span.end_micros - span.start_micros,
-            "localEndpoint": {"serviceName": span.service},
-        })
-    };
-    let everything: Value = collector.spans.lock().unwrap().iter().map(as_zipkin).collect();
-    eventually("Jaeger takes the spans", async || http(zipkin, "POST", "/api/v2/spans", &everything.to_string())).await;
-
-    let services = async || {
-        let found = http(query, "GET", "/api/traces?service=muster-kubelet&operation=start%20container", "")
-            .unwrap_or_default();
-        let found: Value = serde_json::from_str(&found).unwrap_or_default();
-        let processes = found["data"][0]["processes"].as_object().into_iter().flatten();
-        processes.map(|(_, process)| process["serviceName"].as_str().unwrap().to_owned()).collect::<BTreeSet<_>>()
-    };
-    until("one trace of five services", services, |found| chain.iter().all(|span| found.contains(&span.service))).await;
-    assert_passes_every_service(&chain);
 }

@@ -1,5 +1,6 @@
 //! The fields that are stored but not acted on, and the warnings that say so.
 
+use muster_objects::network::MACHINE_PORTS;
 use serde_json::Value;
 
 use crate::field::{self, Field};
@@ -104,6 +105,10 @@ pub(crate) const SERVICE: &[UnheededField] = &[
     of("Service", "spec.externalIPs[*]", NO_IPV6).when(is_ipv6),
     of("Service", "spec.loadBalancerSourceRanges[*]", NO_IPV6).when(is_ipv6),
     of("Service", "spec.loadBalancerIP", "a LoadBalancer is served on the nodes' addresses"),
+    of("Service", "spec", "a LoadBalancer is not served on port 22, 4789, 6443 to 6447, 10249 or 10250, which the machines need; its node port works").when(|spec| {
+        let is_the_machines = |port: &Value| MACHINE_PORTS.iter().any(|own| port["port"] == *own);
+        spec["type"] == "LoadBalancer" && spec["ports"].items().iter().any(is_the_machines)
+    }),
     of("Service", "spec.healthCheckNodePort", "the port is reserved, but nothing answers on it"),
     of("Service", "spec.trafficDistribution", NO_TOPOLOGY),
     of("Service", ANNOTATIONS, "topology-mode and topology-aware-hints set no hints").when(|annotations| {

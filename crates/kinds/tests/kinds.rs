@@ -361,10 +361,7 @@ fn the_other_kinds_rows_read_as_kubernetes_prints_them() {
     });
     let mut probed = created("node", node.clone());
     probed["status"]["conditions"] = node["status"]["conditions"].clone();
-    assert_eq!(
-        row(probed),
-        "web|NotReady,SchedulingDisabled|edge|5m||10.0.0.1|<none>|<unknown>|<unknown>|<unknown>"
-    );
+    assert_eq!(row(probed), "web|NotReady,SchedulingDisabled|edge|5m||10.0.0.1|<none>|<unknown>|<unknown>|<unknown>");
     let event = json!({
         "involvedObject": {"kind": "Node", "name": "n"}, "type": "Normal", "reason": "Up", "message": "It is up\n",
         "firstTimestamp": "2026-01-01T00:04:00Z", "source": {"component": "kubelet", "host": "n"},

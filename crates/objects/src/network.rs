@@ -11,6 +11,10 @@ pub const DEFAULT_CLUSTER_CIDR: &str = "10.244.0.0/14";
 pub const DEFAULT_SERVICE_RANGE: &str = "10.96.0.0/16";
 pub const CLUSTER_DOMAIN: &str = "cluster.local";
 
+/// SSH's, VXLAN's and the defaults of Muster's own servers. A LoadBalancer is served on the nodes' addresses, so on one
+/// of these it would lock everyone out of the machines, those who could delete it included.
+pub const MACHINE_PORTS: [u16; 9] = [22, 4789, 6443, 6444, 6445, 6446, 6447, 10249, 10250];
+
 /// The first host of a range. In a node's pod range it is the node itself, where pods find their gateway and DNS. In
 /// the Service range it is the Service `kubernetes`.
 pub fn first_address(range: Ipv4Net) -> Ipv4Addr {

@@ -29,3 +29,8 @@ pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 pub const FOREGROUND_FINALIZER: &str = "foregroundDeletion";
 /// Holds an owner until its dependents have been released.
 pub const ORPHAN_FINALIZER: &str = "orphan";
+
+/// On a Node that was joined: the hash of the claim that its machine keeps.
+pub const CLAIM_ANNOTATION: &str = "muster.io/join-claim";
+/// On a Node that was joined. Certificates from before then are those of an earlier machine of its name.
+pub const JOINED_AT_ANNOTATION: &str = "muster.io/joined-at";

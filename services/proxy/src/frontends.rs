@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use muster_objects::Key;
-use muster_objects::network::Ipv4Net;
+use muster_objects::network::{Ipv4Net, MACHINE_PORTS};
 use muster_objects::well_known::DEFAULT_NAMESPACE;
 
 use crate::catalog::Catalog;
@@ -111,14 +111,15 @@ impl Viewpoint {
         let mut claims = Vec::new();
         let Some(service) = catalog.services.get(key).filter(|service| !service.has_other_proxy) else { return claims };
         let Some(cluster_ip) = service.cluster_ip else { return claims };
-        for port in &service.ports {
+        for port in service.ports.iter().filter(|port| matches!(port.protocol, Protocol::Tcp | Protocol::Udp)) {
             let (all, local) = (self.backends(catalog, key, port, false), || self.backends(catalog, key, port, true));
             let internal = if service.is_internally_local { local() } else { all.clone() };
             let outside = service.is_externally_local.then(local);
+            let balancer_ips = if MACHINE_PORTS.contains(&port.port) { &[] } else { &service.balancer_ips[..] };
             let wanted = [
                 (Kind::ClusterIp, &[cluster_ip][..], port.port),
                 (Kind::NodePort, &self.addresses, port.node_port),
-                (Kind::Balancer, &service.balancer_ips, port.port),
+                (Kind::Balancer, balancer_ips, port.port),
                 (Kind::ExternalIp, &service.external_ips, port.port),
             ];
             for (kind, addresses, number) in wanted.into_iter().filter(|(.., number)| *number != 0) {
@@ -223,6 +224,19 @@ pub mod tests {
         assert_eq!(
             summary(&mut frontends(), &catalog, "web"),
             ["10.96.0.5:80 [3] None", "192.0.2.1:30080 [2, 3] None"]
+        );
+    }
+
+    #[test]
+    fn a_load_balancer_leaves_the_machines_their_own_ports_and_sctp_is_not_served() {
+        let mut catalog = Catalog::default();
+        let ports = json!([{"port": 22, "nodePort": 30022}, {"port": 80}, {"port": 81, "protocol": "SCTP"}]);
+        let spec = json!({"type": "LoadBalancer", "clusterIP": "10.96.0.5", "ports": ports});
+        let status = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}});
+        catalog.set_service("web", Some(json!({"spec": spec, "status": status})));
+        assert_eq!(
+            summary(&mut frontends(), &catalog, "web"),
+            ["10.96.0.5:22 [] None", "10.96.0.5:80 [] None", "192.0.2.1:80 [] None", "192.0.2.1:30022 [] None"]
         );
     }
 

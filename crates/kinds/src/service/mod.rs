@@ -74,6 +74,9 @@ impl Rules for Services {
     }
 
     fn check_status(&self, status: &Value, at: &Field) {
+        if status["loadBalancer"]["ingress"].items().len() > spec::MAX_INGRESS {
+            at.child("loadBalancer.ingress").forbidden(format_args!("may have at most {} entries", spec::MAX_INGRESS));
+        }
         for (ingress, at) in at.child("loadBalancer.ingress").each(status["loadBalancer"]["ingress"].items()) {
             at.child("ip").spelled_unless_blank(&ingress["ip"], check_ip);
             at.child("hostname").spelled_unless_blank(&ingress["hostname"], names::check_dns_subdomain);

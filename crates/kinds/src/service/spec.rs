@@ -19,6 +19,9 @@ use crate::pod_spec::{PORTS, check_ip, check_port_name};
 const MAX_AFFINITY_SECONDS: i64 = 86_400;
 const POLICIES: &[&str] = &["Cluster", "Local"];
 const IPV4_ONLY: &str = "this cluster has only IPv4";
+/// Every node keeps a rule for each pair of an address and a port, so a small object could otherwise fill them all.
+const MAX_FRONTENDS: usize = 10_000;
+pub const MAX_INGRESS: usize = 100;
 
 pub fn validate(spec: &Value, old: Option<&Value>, at: &Field) {
     at.child("type").one_of(spec["type"].text(), &["ClusterIP", "ExternalName", "LoadBalancer", "NodePort"]);
@@ -35,6 +38,13 @@ pub fn validate(spec: &Value, old: Option<&Value>, at: &Field) {
     }
     for (address, at) in at.child("externalIPs").each(spec["externalIPs"].items()) {
         at.spelled(address.text(), check_external_ip);
+    }
+    let addresses =
+        1 + spec["externalIPs"].items().len() + if spec["type"] == "LoadBalancer" { MAX_INGRESS } else { 0 };
+    if addresses.saturating_mul(spec["ports"].items().len()) > MAX_FRONTENDS {
+        at.child("ports").forbidden(format_args!(
+            "with up to {addresses} addresses, these make more than {MAX_FRONTENDS} pairs of address and port"
+        ));
     }
     check_policies(spec, at);
     check_balancer(spec, at);
