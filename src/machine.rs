@@ -1,31 +1,16 @@
 //! What `muster server` and `muster join` must know of this machine before any kubelet runs.
 
-use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
-use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use muster_objects::resources::{CPU, EPHEMERAL_STORAGE, MEMORY, PODS};
+use muster_objects::network::{Ipv4Net, overlap};
+use nix::net::if_::InterfaceFlags;
 
-/// A kubelet's default.
-const MAX_PODS: u64 = 110;
+/// Of the pods' bridges and the VXLAN device.
+const OWN_DEVICE_PREFIX: &str = "muster";
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().to_lowercase()
-}
-
-/// For a Node's first version. The kubelet's own reading, which heeds cgroups, replaces it before the node is Ready.
-pub fn capacity(data_dir: &Path) -> Result<BTreeMap<String, String>> {
-    let cpus = rustix::thread::sched_getaffinity(None).context("cannot count the CPUs")?.count();
-    let disk = rustix::fs::statvfs(data_dir).with_context(|| format!("cannot measure {}", data_dir.display()))?;
-    let system = rustix::system::sysinfo();
-    let amounts = [
-        (CPU, cpus.to_string()),
-        (MEMORY, (u128::from(system.totalram) * u128::from(system.mem_unit)).to_string()),
-        (EPHEMERAL_STORAGE, disk.f_blocks.saturating_mul(disk.f_frsize).to_string()),
-        (PODS, MAX_PODS.to_string()),
-    ];
-    Ok(amounts.into_iter().map(|(resource, amount)| (resource.into(), amount)).collect())
 }
 
 /// That of the default route's interface.
@@ -52,4 +37,42 @@ pub fn has_address(address: Ipv4Addr) -> Result<bool> {
     let mut entries = nix::ifaddrs::getifaddrs().context("cannot list this machine's addresses")?;
     Ok(address.is_loopback()
         || entries.any(|entry| entry.address.and_then(|own| Some(own.as_sockaddr_in()?.ip())) == Some(address)))
+}
+
+/// Each IPv4 network but those of loopback, with its interface.
+pub fn networks() -> Result<Vec<(String, Ipv4Net)>> {
+    let entries = nix::ifaddrs::getifaddrs().context("cannot list this machine's addresses")?;
+    let networks = entries.filter(|entry| !entry.flags.contains(InterfaceFlags::IFF_LOOPBACK)).filter_map(|entry| {
+        let (address, mask) = (entry.address?.as_sockaddr_in()?.ip(), entry.netmask?.as_sockaddr_in()?.ip());
+        Some((entry.interface_name, Ipv4Net::with_netmask(address, mask).ok()?.trunc()))
+    });
+    Ok(networks.collect())
+}
+
+/// The cluster's routes and rules would take the traffic of a network that overlaps one of its ranges.
+pub fn check_networks(networks: &[(String, Ipv4Net)], pods: Ipv4Net, services: Ipv4Net) -> Result<()> {
+    for (interface, network) in networks.iter().filter(|(interface, _)| !interface.starts_with(OWN_DEVICE_PREFIX)) {
+        for (flag, range) in [("--cluster-cidr", pods), ("--service-cluster-ip-range", services)] {
+            if overlap(*network, range) {
+                bail!("this machine's network {network} on {interface} overlaps the cluster's {flag} {range}");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_musters_own_devices_may_overlap_the_clusters_ranges() {
+        let check = |interface: &str, network: &str| {
+            let [network, pods, services] = [network, "10.244.0.0/14", "10.96.0.0/16"].map(|it| it.parse().unwrap());
+            check_networks(&[(interface.into(), network)], pods, services).map_err(|error| error.to_string())
+        };
+        assert_eq!([check("eth0", "192.0.2.0/24"), check("muster-vxlan", "10.244.1.0/32")], [Ok(()), Ok(())]);
+        assert!(check("eth1", "10.0.0.0/8").unwrap_err().contains("on eth1 overlaps the cluster's --cluster-cidr"));
+        assert!(check("tun0", "10.96.3.0/24").unwrap_err().contains("--service-cluster-ip-range"));
+    }
 }

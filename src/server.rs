@@ -99,10 +99,8 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
         plane.start(supervisor, &[]).await?;
         let token = join_token(&ca_dir(&home.dir), TOKEN_TTL)?;
         if let Some(applicant) = applicant {
-            if applicant.needs_token().is_some() {
-                applicant.join(&join_address, &token.parse()?, OWN_JOIN_PATIENCE).await?;
-            }
-            // The ports and ranges may have changed since the join.
+            // At every start, since its Node may have been deleted.
+            applicant.join(&join_address, &token.parse()?, OWN_JOIN_PATIENCE).await?;
             let uplink = Uplink {
                 store_addresses: vec![plane.store_address.to_string()],
                 renewal_address: plane.renewal_address.to_string(),

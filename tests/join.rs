@@ -9,14 +9,17 @@ use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, UNIX_EPOCH};
 
 use http::Method;
-use muster_client::Api;
-use muster_proto::v1::RenewRequest;
+use muster_client::{Api, kubeconfig_text};
+use muster_control::{Store, writes};
+use muster_objects::well_known::{CLAIM_ANNOTATION, JOINED_AT_ANNOTATION, NODES};
 use muster_proto::v1::certificate_service_client::CertificateServiceClient;
+use muster_proto::v1::{RenewRequest, Subresource, Target};
 use muster_rpc::authority::{LifetimeFlag, NewKey};
 use muster_rpc::client::channel;
-use muster_rpc::{Authority, Certificate, Credentials, Identity, Service};
+use muster_rpc::credentials::Pems;
+use muster_rpc::{Authority, Certificate, Credentials, Identity, Service, StoreFlags};
 use muster_testkit::objects::{is_ready, name, pod};
-use muster_testkit::{Signal, eventually, is_alive, signal, until};
+use muster_testkit::{Signal, eventually, is_alive, isolated, signal, until};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -72,6 +75,18 @@ impl Machine {
         said
     }
 
+    /// Starts a member that is to be turned away, and waits until it has said why.
+    async fn turned_away(&mut self, why: &str) {
+        let log = File::create(self.path("output")).unwrap();
+        self.supervisor = Some(self.command(&["join"]).args(ON_LOOPBACK).stderr(log).spawn().unwrap());
+        self.says(why).await;
+        self.stop(Signal::TERM);
+    }
+
+    async fn says(&self, words: &str) {
+        until(words, async || fs::read_to_string(self.path("output")).unwrap(), |said| said.contains(words)).await;
+    }
+
     fn stop(&mut self, with: Signal) {
         if let Some(mut supervisor) = self.supervisor.take() {
             if supervisor.try_wait().unwrap().is_none() {
@@ -116,10 +131,13 @@ struct Server {
 
 impl Server {
     async fn start(flags: &[&str]) -> Self {
+        Self::start_on(Machine::new(), flags).await
+    }
+
+    async fn start_on(mut machine: Machine, flags: &[&str]) -> Self {
         let ports = ["--port=0", "--join-port=0", "--store-port=0", "--node-controller-port=0"];
         let words =
             [&["server", "--advertise-address=127.0.0.1", "--replication-controller-port=0"], &ports[..], flags];
-        let mut machine = Machine::new();
         let output = machine.start(&words.concat(), "A token lasts").await;
         let printed: Vec<_> = output.split_once("muster join ").unwrap().1.split_whitespace().collect();
         Self { machine, url: printed[0].into(), token: printed[2].into() }
@@ -145,6 +163,16 @@ impl Server {
     async fn node_names(&self) -> Vec<String> {
         let nodes = self.call(Method::GET, "/api/v1/nodes", None).await;
         nodes["items"].as_array().unwrap().iter().map(|node| name(node).into()).collect()
+    }
+
+    fn store_for(&self, folder: &Path) -> Store {
+        #[derive(clap::Parser)]
+        struct Flags {
+            #[command(flatten)]
+            store: StoreFlags,
+        }
+        let flags: Flags = clap::Parser::parse_from(["", "--store", &self.machine.address_of("store")]);
+        Store::connect(&Credentials::load(folder).unwrap(), &flags.store).unwrap()
     }
 
     async fn renew(&self, credentials: &Credentials) -> Result<Certificate, String> {
@@ -183,6 +211,10 @@ async fn a_joined_machine_runs_pods_across_restarts_until_it_leaves() {
         node.join(&[]).await;
         assert!(is_alive(pid));
     }
+    node.stop(Signal::TERM);
+    node.join(&[&server.url, "--token", &server.token]).await;
+    server.once("/api/v1/namespaces/default/pods/web", is_ready).await;
+    assert!(is_alive(pid));
     assert!(node.command(&["leave"]).output().unwrap().status.success());
     assert!(!is_alive(pid) && !node.path("pki").exists());
 
@@ -310,4 +342,106 @@ async fn every_certificate_is_renewed_with_no_restart() {
     // The kubeconfig too is now past its first certificate.
     assert_eq!(server.node_names().await, ["a", "own"]);
     assert_eq!([control.processes(), node.processes()], before);
+}
+
+#[tokio::test]
+async fn a_replaced_machine_is_shut_out() {
+    let server = Server::start(&[]).await;
+    let mut old = server.joined("b").await;
+    let [kubelet, proxy] = ["pki/kubelet", "pki/proxy"].map(|folder| server.store_for(&old.path(folder)));
+    let target = || Target::new(NODES, "", "b");
+    let annotate = async |key: &str, value: Value| {
+        let patch = writes::merge_patch(target(), &json!({"metadata": {"annotations": {key: value}}}));
+        kubelet.write(&[patch]).await.pop().unwrap().result.map(drop).map_err(|error| error.message)
+    };
+    assert_eq!(annotate("note", json!("a")).await, Ok(()));
+    for key in [CLAIM_ANNOTATION, JOINED_AT_ANNOTATION] {
+        for value in [json!(null), json!("2000-01-01T00:00:00Z")] {
+            assert!(annotate(key, value).await.unwrap_err().contains("cannot change the annotation"));
+        }
+    }
+
+    server.call(Method::DELETE, "/api/v1/nodes/b", None).await;
+    let issued = certificate(&old.path("pki/proxy")).issued;
+    until("another second", async || issued.elapsed().unwrap().as_secs(), |age| *age > 0).await;
+    let _successor = server.joined("b").await;
+    let before = server.once("/api/v1/nodes/b", is_ready).await;
+    let why = "another machine has joined as the Node b";
+    old.says(why).await;
+    old.stop(Signal::TERM);
+    old.turned_away(why).await;
+
+    assert_eq!(annotate("note", json!("b")).await.unwrap_err(), why);
+    for store in [&kubelet, &proxy] {
+        assert_eq!(store.get(target(), Subresource::Unspecified).await.unwrap_err().message, why);
+    }
+    let config = fs::read_to_string(server.machine.path("kubeconfig")).unwrap();
+    let url = config.split(['"', ' ', '\n']).find(|word| word.starts_with("https://")).unwrap();
+    let Pems { ca, certificate, key } = Pems::load(&old.path("pki/kubelet")).unwrap();
+    fs::write(old.path("kubeconfig"), kubeconfig_text(url, &ca, &certificate, &key)).unwrap();
+    let api = Api::from_kubeconfig(&old.path("kubeconfig")).unwrap();
+    assert_eq!(api.request(Method::GET, "/api/v1/nodes/b", None).await.unwrap_err().message, why);
+    let after = server.once("/api/v1/nodes/b", is_ready).await;
+    assert_eq!(after["metadata"]["annotations"], before["metadata"]["annotations"]);
+}
+
+#[tokio::test]
+async fn a_deleted_node_comes_back_only_with_a_token() {
+    let server = Server::start(&[]).await;
+    let mut node = server.joined("a").await;
+    node.stop(Signal::TERM);
+    server.call(Method::DELETE, "/api/v1/nodes/a", None).await;
+    node.turned_away("the Node a was deleted: run `muster join` again, with a token").await;
+    assert!(server.node_names().await.is_empty());
+
+    node.join(&[&server.url, "--token", &server.token]).await;
+    assert!(server.once("/api/v1/nodes/a", is_ready).await["metadata"]["annotations"][CLAIM_ANNOTATION].is_string());
+}
+
+#[tokio::test]
+async fn a_member_with_a_token_learns_what_changed_and_runs_on_if_it_cannot() {
+    let mut server = Server::start(&[]).await;
+    let mut node = server.joined("a").await;
+    let file = node.path("membership.json");
+    let membership = || fs::read_to_string(&file).unwrap();
+    node.stop(Signal::TERM);
+    server.machine.stop(Signal::TERM);
+    let stored = membership();
+    node.join(&[&server.url, "--token", &server.token, "--timeout=200ms"]).await;
+    node.stop(Signal::TERM);
+
+    let server = Server::start_on(server.machine, &["--cluster-cidr=10.244.0.0/16"]).await;
+    let made = server.machine.command(&["token", "--ttl=0s"]).output().unwrap();
+    let expired = String::from_utf8(made.stdout).unwrap();
+    let expiry: u64 = expired.split('.').nth(2).unwrap().parse().unwrap();
+    until("the expiry", async || UNIX_EPOCH.elapsed().unwrap().as_secs(), |now| *now > expiry).await;
+    node.join(&[&server.url, "--token", &expired]).await;
+    node.says("the token expired").await;
+    node.stop(Signal::TERM);
+    assert_eq!(membership(), stored);
+
+    node.join(&[&server.url, "--token", &server.token]).await;
+    assert!(membership().contains("10.244.0.0/16") && membership().contains(&server.machine.address_of("store")));
+}
+
+#[tokio::test]
+async fn a_join_that_cannot_save_its_credentials_is_withdrawn() {
+    let (server, machine) = (Server::start(&[]).await, Machine::new());
+    fs::write(machine.path("pki"), "").unwrap();
+    let output = machine.command(&["join", &server.url, "--token", &server.token]).args(ON_LOOPBACK).output().unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(!output.status.success() && said.contains("pki/kubelet") && said.lines().count() == 1, "{said}");
+    assert!(server.node_names().await.is_empty());
+}
+
+#[tokio::test]
+#[ignore = "needs root and iproute2"]
+async fn a_machine_with_any_network_in_the_clusters_ranges_is_refused() {
+    isolated("a_machine_with_any_network_in_the_clusters_ranges_is_refused", async {
+        let server = Server::start(&["--service-cluster-ip-range=10.250.0.128/25"]).await;
+        let said = Machine::new().refusal(&[&server.url, "--token", &server.token, "--name=a"]);
+        assert!(said.contains("10.250.0.0/24 on eth0 overlaps the cluster's --service-cluster-ip-range"), "{said}");
+        assert!(server.node_names().await.is_empty());
+    })
+    .await;
 }

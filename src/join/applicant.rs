@@ -6,18 +6,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use muster_kubelet::RuntimeChoice;
+use muster_kubelet::{RuntimeChoice, default_capacity};
 use muster_objects::names::check_dns_subdomain;
-use muster_proto::v1::JoinRequest;
 use muster_proto::v1::join_service_client::JoinServiceClient;
+use muster_proto::v1::{JoinRequest, JoinResponse};
 use muster_rpc::authority::NewKey;
 use muster_rpc::status::from_status;
 use muster_rpc::token::Token;
 use muster_rpc::{Credentials, Identity, files, joining};
 
+use super::leave::withdraw;
 use super::membership::{Membership, claim, credential_dirs};
 use super::retry::{Failure, persist};
-use crate::console::say;
+use crate::console::{say, warn};
 use crate::machine;
 use crate::node::{self, ImageFlags, Runtime, Uplink};
 use crate::supervisor::{Home, KUBELET, PROXY, Supervisor, listen, wait_for_release};
@@ -92,6 +93,7 @@ impl<'a> Applicant<'a> {
         })
     }
 
+    /// A machine that was no member, and is admitted but cannot become one, leaves no Node behind.
     pub async fn join(&self, server: &str, token: &Token, patience: Duration) -> Result<Membership> {
         let keys = [NewKey::generate()?, NewKey::generate()?];
         let request = JoinRequest {
@@ -101,7 +103,7 @@ impl<'a> Applicant<'a> {
             kubelet_public_key: keys[0].public().into(),
             proxy_public_key: keys[1].public().into(),
             kubelet_address: SocketAddr::from((self.address, self.ports[0].local_addr()?.port())).to_string(),
-            capacity: machine::capacity(&self.dir)?,
+            capacity: default_capacity(&self.dir),
         };
         let call = async || {
             let channel = joining::channel(server, token).map_err(Failure::Final)?;
@@ -116,7 +118,21 @@ impl<'a> Applicant<'a> {
             })
         };
         let answer = persist(patience, call).await.with_context(|| format!("cannot join {server}"))?;
+        let settled = self.settle(server, keys, answer);
+        if settled.is_err() && !self.has_joined {
+            withdraw(&self.dir, &self.name, server, token).await;
+        }
+        settled
+    }
 
+    fn settle(&self, server: &str, keys: [NewKey; 2], answer: JoinResponse) -> Result<Membership> {
+        let cluster_cidr = answer.cluster_cidr.parse().context("the server's pod range is not IPv4")?;
+        let service_cidr = answer.service_cidr.parse().context("the server's Service range is not IPv4")?;
+        match machine::check_networks(&machine::networks()?, cluster_cidr, service_cidr) {
+            // Its pods are running, and need their kubelet.
+            Err(overlap) if self.has_joined => warn(&overlap.to_string()),
+            checked => checked?,
+        }
         let certificates = [answer.kubelet_certificate, answer.proxy_certificate];
         for ((key, certificate), folder) in keys.into_iter().zip(certificates).zip(credential_dirs(&self.dir)) {
             key.with(answer.ca_certificate.clone(), certificate).save_durably(&folder)?;
@@ -124,7 +140,7 @@ impl<'a> Applicant<'a> {
         let uplink = Uplink {
             store_addresses: answer.store_addresses,
             renewal_address: answer.renewal_address,
-            cluster_cidr: answer.cluster_cidr.parse().context("the server's pod range is not IPv4")?,
+            cluster_cidr,
             relayed_api: None,
         };
         let membership = Membership { name: self.name.clone(), server: server.into(), node_ip: self.address, uplink };
@@ -137,6 +153,7 @@ impl<'a> Applicant<'a> {
         let mut kubelet = home.child(KUBELET, name, Identity::node(name), kubelet_port)?;
         kubelet.keep_data_in(self.dir.join(KUBELET));
         kubelet.flag("--node-ip", self.address.to_string());
+        kubelet.switch("--joined");
         let mut pair = [kubelet, home.child(PROXY, name, Identity::proxy(name), proxy_port)?];
         node::configure(&mut pair, &self.runtime, self.images, uplink)?;
         pair.iter_mut().zip(&folders).for_each(|(child, folder)| child.flag("--credentials", folder));

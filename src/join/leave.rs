@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use super::DEFAULT_DATA_DIR;
 use super::membership::{Membership, claim};
-use crate::console::say;
+use crate::console::{say, warn};
 use crate::supervisor::{NODE_STOP_PATIENCE, Pods};
 
 const POLL: Duration = Duration::from_millis(50);
@@ -50,11 +50,15 @@ pub async fn leave(LeaveArgs { data_dir }: LeaveArgs) -> Result<()> {
     Ok(())
 }
 
-/// Undoes the join, if it got that far.
-pub async fn withdraw(dir: &Path, token: &Token) -> Result<()> {
-    let Some(Membership { name, server, .. }) = Membership::load(dir)? else { return Ok(()) };
-    let request = WithdrawRequest { token: token.reveal(), name, claim: claim(dir)?.into() };
-    let answer = JoinServiceClient::new(joining::channel(&server, token)?).withdraw(request).await;
-    answer.map_err(|status| anyhow!(from_status(status).message))?;
-    Membership::forget(dir)
+/// Undoes a join that the server has admitted. It only warns, since the caller has the error that matters.
+pub async fn withdraw(dir: &Path, name: &str, server: &str, token: &Token) {
+    let undo = async {
+        let request = WithdrawRequest { token: token.reveal(), name: name.into(), claim: claim(dir)?.into() };
+        let answer = JoinServiceClient::new(joining::channel(server, token)?).withdraw(request).await;
+        answer.map_err(|status| anyhow!(from_status(status).message).context("the Node stays for the next start"))?;
+        Membership::forget(dir)
+    };
+    if let Err(error) = undo.await {
+        warn(&format!("cannot undo the join: {error:#}"));
+    }
 }

@@ -51,6 +51,9 @@ impl Membership {
     pub fn forget(dir: &Path) -> Result<()> {
         files::remove(&dir.join(FILE))?;
         let pki = dir.join("pki");
+        if !pki.is_dir() {
+            return Ok(());
+        }
         fs::remove_dir_all(&pki).with_context(|| format!("cannot remove {}", pki.display()))
     }
 }

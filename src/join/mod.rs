@@ -8,6 +8,7 @@ mod retry;
 use std::fs;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use http::Uri;
@@ -27,6 +28,8 @@ use crate::supervisor::{Home, Pods, Roster, Stop, Supervisor};
 
 pub const DEFAULT_PORT: u16 = 6444;
 const DEFAULT_DATA_DIR: &str = "/var/lib/muster/node";
+/// A member's pods go unsupervised while it waits for the server.
+const MEMBER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// It has no `Debug`, since it holds the token.
 #[derive(clap::Args)]
@@ -81,7 +84,7 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
         let address = args.own_address(&server, earlier.as_ref()).await?;
         let applicant = Applicant::prepare(&args.node, runtime, home.dir.clone(), address).await?;
         let membership = match (earlier, applicant.needs_token()) {
-            (Some(membership), None) => membership,
+            (Some(stored), None) => args.join_again(&applicant, &server).await.unwrap_or(stored),
             (_, why) => applicant.join(&server, &args.token().context(why.unwrap_or_default())?, *args.timeout).await?,
         };
         applicant.start(&home, supervisor, &membership.uplink).await?;
@@ -90,9 +93,9 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
     };
     let ended = Supervisor::run(&home, Roster::new(&home.dir, &kubelet_credentials), stop, start).await;
     if let (Err(_), Some(token)) = (&ended, first_token)
-        && let Err(error) = withdraw(&home.dir, &token).await
+        && let Ok(Some(joined)) = Membership::load(&home.dir)
     {
-        warn(&format!("cannot undo the join, so the Node stays for the next start: {error:#}"));
+        withdraw(&home.dir, &joined.name, &joined.server, &token).await;
     }
     ended
 }
@@ -104,6 +107,15 @@ impl Args {
             (None, Some(file)) => fs::read_to_string(file).context("--token-file: cannot read it")?.parse(),
             (None, None) => anyhow::bail!("give --token, from `muster token` on the server"),
         }
+    }
+
+    /// With a token, a member gets a deleted Node back and learns what has changed. It runs on without.
+    async fn join_again(&self, applicant: &Applicant<'_>, server: &str) -> Option<Membership> {
+        if self.token.is_none() && self.token_file.is_none() {
+            return None;
+        }
+        let joined = async { applicant.join(server, &self.token()?, MEMBER_PATIENCE.min(*self.timeout)).await };
+        joined.await.inspect_err(|error| warn(&format!("going on with the earlier join: {error:#}"))).ok()
     }
 
     /// A member needs no token. But whoever gives another cluster's means to move, and must not think that it worked.

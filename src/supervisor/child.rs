@@ -93,6 +93,10 @@ impl Child {
         self.args.extend([OsString::from(name), value.as_ref().into()]);
     }
 
+    pub fn switch(&mut self, name: &str) {
+        self.args.push(name.into());
+    }
+
     /// Hands it a socket, whose address is the value of `flag`.
     pub fn also_listen(&mut self, flag: &str, listener: TcpListener) -> Result<()> {
         self.flag(flag, listener.local_addr()?.to_string());

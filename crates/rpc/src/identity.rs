@@ -7,6 +7,8 @@ use muster_proto::v1::Caller;
 use prost::Message;
 use tonic::metadata::{BinaryMetadataValue, MetadataMap};
 
+use crate::authority::CLOCK_SKEW;
+
 const ADMINISTRATORS: &str = "system:masters";
 const NODES: &str = "system:nodes";
 const PROXIES: &str = "system:node-proxiers";
@@ -60,12 +62,24 @@ impl Service {
 }
 
 /// An authenticated user. It is cheap to clone.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Identity(Arc<Caller>);
+
+/// A user stays the same from one certificate to the next.
+impl PartialEq for Identity {
+    fn eq(&self, other: &Self) -> bool {
+        self.user() == other.user() && self.groups() == other.groups()
+    }
+}
 
 impl Identity {
     pub fn new(user: &str, groups: &[&str]) -> Self {
-        Self(Arc::new(Caller { user: user.into(), groups: groups.iter().map(|group| (*group).into()).collect() }))
+        Self::certified(user, groups, 0)
+    }
+
+    fn certified(user: &str, groups: &[&str], certified_at: i64) -> Self {
+        let groups = groups.iter().map(|group| (*group).into()).collect();
+        Self(Arc::new(Caller { user: user.into(), groups, certified_at }))
     }
 
     pub fn administrator() -> Self {
@@ -88,7 +102,8 @@ impl Identity {
         let user = certificate.subject().iter_common_name().next()?.as_str().ok()?;
         let groups: Vec<_> =
             certificate.subject().iter_organization().filter_map(|group| group.as_str().ok()).collect();
-        Some(Self::new(user, &groups))
+        let issued = certificate.validity().not_before.timestamp().saturating_add_unsigned(CLOCK_SKEW.as_secs());
+        Some(Self::certified(user, &groups, issued))
     }
 
     /// Whom a request to a [`crate::Server`] is for: the peer, or the user that a trusted peer acts for.
@@ -102,6 +117,11 @@ impl Identity {
 
     pub fn groups(&self) -> &[String] {
         &self.0.groups
+    }
+
+    /// When the certificate that it was read from was issued, in Unix seconds. It is passed on with the user.
+    pub fn certified_at(&self) -> Option<i64> {
+        Some(self.0.certified_at).filter(|time| *time != 0)
     }
 
     pub fn is_administrator(&self) -> bool {

@@ -14,11 +14,12 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::agent::Agent;
 use crate::logs::Changes;
-use crate::machine::capacity::Reservation;
+use crate::machine::capacity::{DEFAULT_MAX_PODS, Reservation};
 use crate::machine::network::{self, PodRange};
 use crate::machine::{Gauge, Machine, system};
 use crate::node::Node;
 use crate::pod_range::RangeKeeper;
+use crate::registration::Disowned;
 use crate::runtime::cri::{self, Cri, check_cri};
 use crate::runtime::process::Processes;
 use crate::runtime::{Runtime, Wakes};
@@ -58,7 +59,7 @@ pub struct Args {
     #[arg(long, value_name = "RESOURCE=QUANTITY,...")]
     kube_reserved: Option<Reservation>,
     /// The most pods that may run here
-    #[arg(long, value_name = "N", default_value_t = 110, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_PODS, value_parser = clap::value_parser!(u32).range(1..))]
     max_pods: u32,
     /// The node's InternalIP [default: that of the default route's interface, or 127.0.0.1 with the process runtime]
     #[arg(long, value_name = "IP")]
@@ -66,6 +67,9 @@ pub struct Args {
     /// Labels to put on the Node at start
     #[arg(long, value_name = "KEY=VALUE,...", value_delimiter = ',', value_parser = label)]
     node_labels: Vec<(String, String)>,
+    /// The Node comes from `muster join`: never create it
+    #[arg(long)]
+    joined: bool,
 }
 
 /// What runs a node's pods.
@@ -142,12 +146,23 @@ pub async fn run(args: Args) -> Result<()> {
     let agent = Agent::new(Machine::measure(name, address, system::describe(), gauge, reservations), runtime, store);
     tracing::info!(node = name, runtime = agent.runtime.version(), address = %server.address()?, "serving");
 
-    let node = Node { agent: agent.clone(), server, wakes, log_changes, labels: args.node_labels, range };
+    let node = Node {
+        agent: agent.clone(),
+        server,
+        wakes,
+        log_changes,
+        labels: args.node_labels,
+        range,
+        is_joined: args.joined,
+    };
     tokio::select! {
         biased;
         _ = shut_down.recv() => {}
         () = leave => return Ok(()),
         ended = node.run(()) => {
+            if ended.as_ref().is_err_and(|error| error.is::<Disowned>()) {
+                return ended.and(agent.shut_down().await);
+            }
             // A node that fails leaves no containerd behind, unless pods depend on it.
             if agent.runtime.pods().await.is_ok_and(|pods| pods.is_empty()) {
                 return ended.and(agent.runtime.shut_down().await);

@@ -28,6 +28,7 @@ mod testing;
 
 pub use builtin::{Builtin, run_builtin};
 pub use kubelet::{Args, RuntimeChoice, run};
+pub use machine::capacity::default_capacity;
 pub use machine::network::default_node_ip;
 pub use runtime::cri::check_cri;
 pub use simulation::{SimulatedArgs, run_simulated};

@@ -28,12 +28,13 @@ pub struct Node {
     pub labels: Vec<(String, String)>,
     /// Unset on a simulated node.
     pub range: Option<RangeKeeper>,
+    pub is_joined: bool,
 }
 
 impl Node {
     /// Runs until the server fails or the store refuses the node. `starting` is dropped once the store has been tried.
     pub async fn run(self, starting: impl Send) -> Result<()> {
-        let Self { agent, server, wakes, log_changes, labels: extra_labels, mut range } = self;
+        let Self { agent, server, wakes, log_changes, labels: extra_labels, mut range, is_joined } = self;
         let (store, machine, runtime) = (&agent.store, &*agent.machine, &*agent.runtime);
         if let Some(range) = &mut range {
             Box::pin(range.resume(runtime)).await?;
@@ -58,7 +59,7 @@ impl Node {
         };
         tokio::select! {
             ended = serving => ended,
-            ended = Registration { store, machine, address, labels, runtime, range, equipped }.keep() => ended,
+            ended = Registration { is_joined, store, machine, address, labels, runtime, range, equipped }.keep() => ended,
             ended = agent.follow(feed, wakes) => ended,
         }
     }

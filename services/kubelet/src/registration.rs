@@ -1,11 +1,12 @@
-//! Creates the Node, keeps on it the address at which its kubelet answers, and learns the pod range from it. Its status
-//! is the node controller's.
+//! Creates the Node unless a join has, keeps on it the address at which its kubelet answers, and learns the pod range
+//! from it. Its status is the node controller's.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use muster_control::{Feed, Store, Update, writes};
 use muster_objects::well_known::{KUBELET_ADDRESS_ANNOTATION, NODES, SIMULATED_ANNOTATION};
 use muster_objects::{Labels, Reason};
@@ -41,7 +42,19 @@ struct Metadata {
     annotations: Labels,
 }
 
+/// The Node is no longer this machine's, so neither are its pods.
+#[derive(Debug)]
+pub struct Disowned(String);
+
+impl fmt::Display for Disowned {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
 pub struct Registration<'a> {
+    /// Only a join may then create the Node, since only that ties it to this machine.
+    pub is_joined: bool,
     pub store: &'a Store,
     pub machine: &'a Machine,
     pub address: SocketAddr,
@@ -59,13 +72,19 @@ impl Registration<'_> {
         let (name, mut is_registered) = (&self.machine.name, false);
         let collection = Collection { field_selector: format!("metadata.name={name}"), ..Collection::all(NODES) };
         let mut feed = Feed::<Node>::new(self.store, collection, |object| serde_json::from_slice(&object.json));
+        // A joined kubelet that is about to be turned away must not look healthy first.
+        let mut may_serve = !self.is_joined;
         loop {
-            if self.range.as_ref().is_none_or(RangeKeeper::has_range) {
+            if may_serve && self.range.as_ref().is_none_or(RangeKeeper::has_range) {
                 self.equipped.notify_one();
             }
+            may_serve = true;
             let node = match feed.next().await {
                 Update::Listed { objects, .. } => objects.into_values().next(),
                 Update::Changed { mut changes, .. } if !changes.is_empty() => changes.pop().and_then(|(_, node)| node),
+                Update::Interrupted(error) if error.reason == Reason::Forbidden && self.is_joined => {
+                    bail!(Disowned(format!("{error}: to use this machine, join with another --name and --data-dir")))
+                }
                 Update::Interrupted(error) if error.reason == Reason::Forbidden && !is_registered => {
                     bail!("cannot register: {error}")
                 }
@@ -75,6 +94,11 @@ impl Registration<'_> {
                 Box::pin(range.follow(self.runtime, &node.spec.pod_range)).await?;
             }
             match node {
+                None if self.is_joined => {
+                    let why = format!("the Node {name} was deleted: run `muster join` again, with a token");
+                    ensure!(is_registered, Disowned(why));
+                    tracing::warn!("{why}");
+                }
                 None if is_registered => {
                     tracing::warn!(node = name, "the Node was deleted: restart the kubelet to register again")
                 }

@@ -86,5 +86,6 @@ fn node(args: &SimulatedArgs, authority: &Authority, number: u32) -> Result<Node
         log_changes: Changes::default(),
         labels: Vec::new(),
         range: None,
+        is_joined: false,
     })
 }

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use muster_control::Store;
 use muster_objects::names::{check_dns_label, check_dns_subdomain};
 use muster_objects::resources::{CPU, EPHEMERAL_STORAGE, MEMORY, PODS};
-use muster_objects::well_known::{KUBELET_ADDRESS_ANNOTATION, NODES};
+use muster_objects::well_known::{CLAIM_ANNOTATION, JOINED_AT_ANNOTATION, KUBELET_ADDRESS_ANNOTATION, NODES};
 use muster_objects::{ApiError, Quantity, Reason, time};
 use muster_proto::v1::join_service_server::JoinService;
 use muster_proto::v1::{
@@ -23,12 +23,10 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::{Request, Response, Status};
 
 use crate::RangeFlags;
-use crate::registry::{Application, CLAIM_ANNOTATION, Holder};
+use crate::registry::{Application, Holder};
 
 /// A request takes under a kilobyte.
 pub const MAX_REQUEST_BYTES: usize = 4096;
-/// On a Node that was joined. Certificates from before then are those of an earlier machine of its name.
-pub const JOINED_AT_ANNOTATION: &str = "muster.io/joined-at";
 const CLAIM_BYTES: usize = 32;
 /// Leaves room in a DNS name for the suffix that a certificate adds.
 const MAX_NAME_LENGTH: usize = 230;
@@ -139,6 +137,7 @@ impl Door {
             store_addresses: self.store_addresses.clone(),
             renewal_address: self.renewal_address.clone(),
             cluster_cidr: self.ranges.cluster_cidr.to_string(),
+            service_cidr: self.ranges.service_cluster_ip_range.to_string(),
         })
     }
 }

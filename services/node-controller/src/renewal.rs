@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use jiff::Timestamp;
 use muster_control::Store;
-use muster_objects::well_known::NODES;
+use muster_objects::well_known::{JOINED_AT_ANNOTATION, NODES};
 use muster_objects::{ApiError, Reason};
 use muster_proto::v1::certificate_service_server::CertificateService;
 use muster_proto::v1::{RenewRequest, RenewResponse, Subresource, Target};
@@ -13,8 +13,6 @@ use muster_rpc::status::to_status;
 use muster_rpc::{Authority, Certificate};
 use serde_json::Value;
 use tonic::{Request, Response, Status};
-
-use crate::join::JOINED_AT_ANNOTATION;
 
 pub struct Renewer {
     /// Without one, every call is refused.

@@ -14,6 +14,7 @@ mod leaders;
 mod record;
 mod service;
 mod state;
+mod tenure;
 #[cfg(test)]
 mod testing;
 mod watch;

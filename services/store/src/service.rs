@@ -21,6 +21,7 @@ use tracing::Span;
 use crate::access::Access;
 use crate::leaders::Leaders;
 use crate::state::{Filter, SharedState, Start};
+use crate::tenure::Tenure;
 use crate::watch;
 use crate::write::{Address, Part};
 use crate::writer::{Answer, Call, Writes};
@@ -38,12 +39,20 @@ impl StoreApi {
         Self { state, writes, leaders }
     }
 
+    fn opened<T>(&self, request: Request<T>) -> Result<(Identity, T), Status> {
+        let caller = Identity::of(&request)?;
+        if let Some(mut tenure) = Tenure::of(&caller) {
+            tenure.check(&self.state.lock()).map_err(to_status)?;
+        }
+        Ok((caller, request.into_inner()))
+    }
+
     async fn write_one<T>(
         &self,
         request: Request<T>,
         operation: fn(T) -> Operation,
     ) -> Result<Option<WriteResult>, Status> {
-        let (caller, request) = opened(request)?;
+        let (caller, request) = self.opened(request)?;
         let write = Write { operation: Some(operation(request)), traceparent: trace::current() };
         let call = Call { caller, writes: vec![write], fence: None, wants_objects: true };
         let answer = self.writes.submit(call).await.map_err(to_status)?.pop();
@@ -57,10 +66,6 @@ impl StoreApi {
         let record = address.authorized(caller, "get", part.name(), found)?;
         part.view(&record)
     }
-}
-
-fn opened<T>(request: Request<T>) -> Result<(Identity, T), Status> {
-    Ok((Identity::of(&request)?, request.into_inner()))
 }
 
 fn authorized_filter(
@@ -112,7 +117,7 @@ impl StoreService for StoreApi {
     }
 
     async fn batch(&self, request: Request<BatchRequest>) -> Reply<BatchResponse> {
-        let (caller, BatchRequest { mut writes, fence }) = opened(request)?;
+        let (caller, BatchRequest { mut writes, fence }) = self.opened(request)?;
         if writes.len() > MAX_BATCH_WRITES {
             let message = format!("writes has {} entries, and a batch takes {MAX_BATCH_WRITES}", writes.len());
             return Err(to_status(ApiError::new(Reason::RequestEntityTooLarge, message)));
@@ -124,30 +129,30 @@ impl StoreService for StoreApi {
     }
 
     async fn get(&self, request: Request<GetRequest>) -> Reply<GetResponse> {
-        let (caller, request) = opened(request)?;
+        let (caller, request) = self.opened(request)?;
         Ok(GetResponse { object: Some(self.read_one(&caller, request).map_err(to_status)?) }.into())
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Reply<ListResponse> {
-        let (caller, request) = opened(request)?;
+        let (caller, request) = self.opened(request)?;
         let filter = authorized_filter(&caller, "list", request.collection).map_err(to_status)?;
         Ok(self.state.lock().list(&filter, request.limit, &request.continue_token).map_err(to_status)?.into())
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
-        let (caller, request) = opened(request)?;
+        let (caller, request) = self.opened(request)?;
         let filter = authorized_filter(&caller, "watch", request.collection).map_err(to_status)?;
         let start = match request.after_version {
             _ if request.send_initial => Start::Snapshot,
             0 => Start::Now,
             version => Start::After(version),
         };
-        let responses = watch::open(&self.state, caller.user(), filter, start).map_err(to_status)?;
+        let responses = watch::open(&self.state, &caller, filter, start).map_err(to_status)?;
         Ok(responses.map_err(to_status).boxed().into())
     }
 
     async fn lead(&self, request: Request<Streaming<LeadRequest>>) -> Reply<Self::LeadStream> {
-        let (caller, mut requests) = opened(request)?;
+        let (caller, mut requests) = self.opened(request)?;
         let name = requests.message().await?.unwrap_or_default().role;
         let role = self.leaders.role_for(&caller, &name).map_err(to_status)?;
         let (writes, (announce, mut announced)) = (self.writes.clone(), mpsc::channel(2));
@@ -165,7 +170,7 @@ impl StoreService for StoreApi {
     }
 
     async fn authorize(&self, request: Request<AuthorizeRequest>) -> Reply<AuthorizeResponse> {
-        let (caller, AuthorizeRequest { verb, target, subresource, subject }) = opened(request)?;
+        let (caller, AuthorizeRequest { verb, target, subresource, subject }) = self.opened(request)?;
         let target = target.ok_or_else(|| to_status(ApiError::bad_request("target is required")))?;
         let (resource, namespace, name) = (&target.resource, &target.namespace, &target.name);
         let access = Access { verb: &verb, resource, subresource: &subresource, namespace, name, node: "" };

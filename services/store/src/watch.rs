@@ -6,9 +6,11 @@ use std::time::Duration;
 use futures_util::{Stream, stream};
 use muster_objects::ApiError;
 use muster_proto::v1::WatchResponse;
+use muster_rpc::Identity;
 use tokio::sync::Notify;
 
 use crate::state::{Filter, SharedState, Start, WatchId};
+use crate::tenure::Tenure;
 
 /// A quiet watch is told this often how far the store has come, so that it can still resume after a break.
 const PROGRESS_PERIOD: Duration = Duration::from_secs(30);
@@ -19,19 +21,21 @@ struct Watch {
     wake: Arc<Notify>,
     /// The version last sent.
     reported: Option<u64>,
+    /// A machine can be replaced while it watches.
+    tenure: Option<Tenure>,
 }
 
 /// Registers the watch now, so that it misses nothing however late the stream is first read.
 pub fn open(
     state: &SharedState,
-    user: &str,
+    caller: &Identity,
     filter: Filter,
     start: Start,
 ) -> Result<impl Stream<Item = Result<WatchResponse, ApiError>> + use<>, ApiError> {
     let wake = Arc::new(Notify::new());
-    let id = state.lock().watch(user, filter, start, wake.clone())?;
+    let id = state.lock().watch(caller.user(), filter, start, wake.clone())?;
     wake.notify_one();
-    let watch = Watch { state: state.clone(), id, wake, reported: None };
+    let watch = Watch { state: state.clone(), id, wake, reported: None, tenure: Tenure::of(caller) };
     Ok(stream::unfold(Some(watch), async |watch| {
         let mut watch = watch?;
         let response = watch.next().await;
@@ -44,7 +48,9 @@ impl Watch {
     async fn next(&mut self) -> Result<WatchResponse, ApiError> {
         loop {
             let _ = tokio::time::timeout(PROGRESS_PERIOD, self.wake.notified()).await;
-            let response = self.state.lock().drain(self.id)?;
+            let mut state = self.state.lock();
+            self.tenure.iter_mut().try_for_each(|tenure| tenure.check(&state))?;
+            let response = state.drain(self.id)?;
             let version = Some(response.resource_version);
             if !response.events.is_empty() || self.reported != version {
                 self.reported = version;

@@ -10,6 +10,8 @@ use muster_objects::{Quantity, Resources};
 
 use super::cgroup;
 
+/// As in Kubernetes.
+pub const DEFAULT_MAX_PODS: u32 = 110;
 /// What every node must report.
 const REQUIRED: [&str; 4] = [CPU, MEMORY, PODS, EPHEMERAL_STORAGE];
 
@@ -82,6 +84,11 @@ impl FromStr for Reservation {
         }
         Ok(Self(amounts))
     }
+}
+
+/// What a kubelet with default flags would report here, as quantities.
+pub fn default_capacity(data_dir: &Path) -> BTreeMap<String, String> {
+    measure(Path::new("/"), data_dir, DEFAULT_MAX_PODS).as_quantities()
 }
 
 /// The lesser of the machine's and this process's cgroup's. `root` is `/` outside tests.

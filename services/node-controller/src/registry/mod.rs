@@ -16,7 +16,7 @@ use muster_rpc::Service;
 use tokio::sync::mpsc;
 
 use self::planner::Planner;
-pub use self::planner::{Application, CLAIM_ANNOTATION, Holder};
+pub use self::planner::{Application, Holder};
 use self::pool::Pool;
 use crate::RangeFlags;
 use crate::fleet::Name;

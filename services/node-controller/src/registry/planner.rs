@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use muster_control::{Cache, Change, Outcome, Severity, Subject, writes};
 use muster_objects::network::Ipv4Net;
-use muster_objects::well_known::{NODES, SIMULATED_ANNOTATION};
+use muster_objects::well_known::{CLAIM_ANNOTATION, NODES, SIMULATED_ANNOTATION};
 use muster_objects::{ApiError, Condition, Key, Labels, Reason};
 use muster_proto::v1::{Preconditions, Target, Write};
 use serde::Deserialize;
@@ -14,8 +14,6 @@ use tokio::sync::oneshot;
 use super::pool::Pool;
 use crate::fleet::{Event, Name};
 
-/// On a Node that was joined: the hash of the claim that its machine keeps.
-pub const CLAIM_ANNOTATION: &str = "muster.io/join-claim";
 const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 const NO_RANGE: &str = "CIDRNotAvailable";
 

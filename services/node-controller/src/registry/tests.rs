@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use muster_control::{Cache, Update};
 use muster_objects::network::{Ipv4Net, overlap};
+use muster_objects::well_known::CLAIM_ANNOTATION;
 use muster_objects::{ApiError, Key, Reason};
 use muster_proto::v1::write::Operation;
 use proptest::prelude::*;

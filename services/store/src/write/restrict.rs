@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use muster_objects::well_known::{ENDPOINT_SLICES, ENDPOINTS, EVENTS, NODES};
+use muster_objects::well_known::{CLAIM_ANNOTATION, ENDPOINT_SLICES, ENDPOINTS, EVENTS, JOINED_AT_ANNOTATION, NODES};
 use muster_objects::{ApiError, Cause};
 use muster_rpc::{Identity, Service};
 use serde_json::Value;
@@ -30,6 +30,8 @@ const RESERVED_DOMAINS: &[&str] = &["kubernetes.io", "k8s.io"];
 const SET_ONCE: &[(&str, &str)] = &[("spec", "taints"), ("spec", "podCIDRs"), ("spec", "unschedulable")];
 /// With these it could have its Node deleted, or keep it from being deleted.
 const NEVER_SET: &[(&str, &str)] = &[("metadata", "ownerReferences"), ("metadata", "finalizers")];
+/// These say which machine the Node is.
+const JOIN_ANNOTATIONS: &[&str] = &[CLAIM_ANNOTATION, JOINED_AT_ANNOTATION];
 
 pub(super) fn check(caller: &Identity, draft: &Draft) -> Result<(), ApiError> {
     let (kind, name, new) = (draft.address.kind, &*draft.address.key.name, &draft.object);
@@ -61,6 +63,10 @@ fn node_refusal(new: &Value, old: Option<&Value>) -> Option<String> {
     let old = old.unwrap_or(&Value::Null);
     if let Some((part, name)) = fixed.find(|(part, name)| old[part][name] != new[part][name]) {
         return Some(format!("change {part}.{name}"));
+    }
+    let [before, after] = [old, new].map(|node| &node["metadata"]["annotations"]);
+    if let Some(key) = JOIN_ANNOTATIONS.iter().find(|key| before[key] != after[key]) {
+        return Some(format!("change the annotation {key:?}"));
     }
     let [old, new] = [old, new].map(|node| &node["metadata"]["labels"]);
     let mut keys = [old, new].into_iter().filter_map(Value::as_object).flat_map(|labels| labels.keys());
