@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use muster_objects::network::{CLUSTER_DOMAIN, DEFAULT_SERVICE_RANGE, Ipv4Net, first_address, parse_range};
+use muster_objects::network::{DEFAULT_SERVICE_RANGE, Ipv4Net, parse_range};
 use muster_rpc::credentials::Pems;
 use muster_rpc::{Authority, Certificate, Credentials, Identity, Service, files};
 
@@ -77,8 +77,7 @@ fn bootstrap(args: &Args, now: SystemTime) -> Result<()> {
 fn hosts(service: Service, service_range: Ipv4Net) -> Vec<String> {
     let mut hosts = Vec::from(["127.0.0.1", "localhost", service.name()].map(String::from));
     if service == Service::Gateway {
-        hosts.extend(["kubernetes", "kubernetes.default", "kubernetes.default.svc"].map(String::from));
-        hosts.extend([format!("kubernetes.default.svc.{CLUSTER_DOMAIN}"), first_address(service_range).to_string()]);
+        hosts.extend(crate::control_plane::api_names(service_range));
     }
     hosts
 }

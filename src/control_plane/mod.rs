@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use muster_objects::network::{CLUSTER_DOMAIN, first_address};
+use muster_objects::network::{CLUSTER_DOMAIN, Ipv4Net, first_address};
 use muster_rpc::Service;
 
 pub use self::flags::ControlPlaneFlags;
@@ -76,7 +76,10 @@ impl ControlPlane {
         let mut own = vec![api.ip().to_string(), dialled(places.api).ip().to_string()];
         own.dedup();
         own.retain(|address| *address != ANY_LOOPBACK_PORT.ip().to_string());
-        issuer.equip(&mut gateway, &[own.clone(), api_names(flags)].concat())?;
+        issuer.equip(
+            &mut gateway,
+            &[own.clone(), api_names(flags.ranges.service_cluster_ip_range), flags.tls_san.clone()].concat(),
+        )?;
         for service in [&mut store, &mut node_controller, &mut replication, &mut controllers, &mut scheduler] {
             issuer.equip(service, &own)?;
         }
@@ -140,11 +143,11 @@ impl ControlPlane {
     }
 }
 
-/// Those under which pods and distant clients know the API.
-fn api_names(flags: &ControlPlaneFlags) -> Vec<String> {
+/// Those under which pods know the API.
+pub fn api_names(service_range: Ipv4Net) -> Vec<String> {
     let short = ["kubernetes", "kubernetes.default", "kubernetes.default.svc"].map(String::from);
-    let address = first_address(flags.ranges.service_cluster_ip_range).to_string();
-    [&short[..], &[format!("kubernetes.default.svc.{CLUSTER_DOMAIN}"), address], &flags.tls_san].concat()
+    let address = first_address(service_range).to_string();
+    [&short[..], &[format!("kubernetes.default.svc.{CLUSTER_DOMAIN}"), address]].concat()
 }
 
 fn configure_store(store: &mut Child, home: &Home, flags: &ControlPlaneFlags) {
