@@ -51,6 +51,17 @@ async fn the_example_serves_from_three_nodes_and_says_what_to_try() {
 }
 
 #[tokio::test]
+async fn the_example_runs_from_a_renamed_binary() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let renamed = folder.path().join("muster-0.1");
+    fs::hard_link(support::MUSTER, &renamed).unwrap();
+    let cluster = muster_testkit::Setup::new(renamed).nodes(1).start().await;
+    cluster.succeeds(&["muster", "apply", "-f", "-"], include_str!("../examples/hello.yaml"));
+    let pod = cluster.ready_pods("web", 3).await.remove(0);
+    eventually("a listener", async || TcpStream::connect((pod["status"]["podIP"].as_str().unwrap(), 8080))).await;
+}
+
+#[tokio::test]
 async fn however_it_is_stopped_its_children_end_and_its_objects_stay() {
     let mut cluster = support::cluster().nodes(1).start().await;
     cluster.create("replicationcontrollers", &replication_controller("web", 2)).await;

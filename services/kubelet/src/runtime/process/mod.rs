@@ -93,9 +93,16 @@ impl Processes {
         let path = format!("{}:{SYSTEM_PATH}", self.executable.parent().unwrap_or(Path::new("/")).display());
         let defaults =
             [("PATH", path), ("HOSTNAME", launch.pod.hostname().into()), ("HOME", own_dir.display().to_string())];
+        let mut words = [&launch.command[..], &launch.args].concat();
+        // The built-in image is this executable, whatever its file is called here.
+        if container.image.as_deref() == Some(crate::builtin::image::STABLE_NAME)
+            && let Some(program) = words.first_mut().filter(|program| *program == "muster")
+        {
+            *program = self.executable.display().to_string();
+        }
         Order {
             run: launch.run(format!("{ID_PREFIX}{:032x}", fastrand::u128(..))),
-            words: [launch.command, launch.args].concat(),
+            words,
             env: defaults.into_iter().map(|(name, value)| (name.into(), value)).chain(launch.env).collect(),
             working_dir: own_dir.join(container.working_dir.as_deref().unwrap_or_default()),
             log_file: self.folders.log_file(uid, &container.name, launch.attempt),
