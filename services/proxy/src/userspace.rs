@@ -40,7 +40,7 @@ pub async fn serve(place: &Place, catalog: &watch::Sender<Catalog>) -> Result<()
     loop {
         let changes = frontends.update(&catalog.borrow(), changed.iter().filter(|_| place.is_eldest));
         for Change { frontend, new, .. } in changes {
-            let is_here = *frontend.address.ip() == address && frontend.protocol != Protocol::Sctp;
+            let is_here = *frontend.address.ip() == address;
             // With no endpoint the port is closed, which is the promptest refusal.
             let route = new.filter(|route| is_here && route.kind != Kind::ClusterIp && !route.backends.is_empty());
             match (route, ports.get(&frontend)) {

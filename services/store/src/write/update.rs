@@ -94,9 +94,6 @@ fn revise(kind: &Kind, object: &mut Value, mut proposed: Value) -> Result<Vec<St
         set(members(&mut proposed), "status", object["status"].clone());
     }
     let warnings = kind.prepare_update(&mut proposed, object)?;
-    if !old_metadata["deletionTimestamp"].is_null() {
-        check_no_new_finalizers(old_metadata, &proposed["metadata"])?;
-    }
     if kind.has_generation && !wishes(object).eq(wishes(&proposed)) {
         let generation = old_metadata["generation"].as_i64().unwrap_or(0).saturating_add(1);
         set(section(&mut proposed, "metadata"), "generation", generation);
@@ -108,17 +105,4 @@ fn revise(kind: &Kind, object: &mut Value, mut proposed: Value) -> Result<Vec<St
 /// What an object asks for: all but its metadata and status.
 fn wishes(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
     object.as_object().into_iter().flatten().filter(|(name, _)| !["metadata", "status"].contains(&name.as_str()))
-}
-
-fn check_no_new_finalizers(old: &Value, new: &Value) -> Result<(), Vec<Cause>> {
-    let names = |metadata| -> std::collections::BTreeSet<&str> {
-        Value::get(metadata, "finalizers").and_then(Value::as_array).into_iter().flatten().map(text).collect()
-    };
-    match names(new).difference(&names(old)).next() {
-        None => Ok(()),
-        Some(added) => {
-            let why = format!("{added:?} is new, and no finalizer can be added to an object that is being deleted");
-            Err(vec![Cause::forbidden("metadata.finalizers", why)])
-        }
-    }
 }
