@@ -1,5 +1,6 @@
 //! Names that more than one service must spell alike.
 
+pub const CONFIG_MAPS: &str = "configmaps";
 pub const ENDPOINTS: &str = "endpoints";
 pub const ENDPOINT_SLICES: &str = "endpointslices.discovery.k8s.io";
 pub const EVENTS: &str = "events";
@@ -7,6 +8,7 @@ pub const NAMESPACES: &str = "namespaces";
 pub const NODES: &str = "nodes";
 pub const PODS: &str = "pods";
 pub const REPLICATION_CONTROLLERS: &str = "replicationcontrollers";
+pub const RESOURCE_QUOTAS: &str = "resourcequotas";
 pub const SERVICES: &str = "services";
 
 pub const DEFAULT_NAMESPACE: &str = "default";
@@ -34,3 +36,19 @@ pub const ORPHAN_FINALIZER: &str = "orphan";
 pub const CLAIM_ANNOTATION: &str = "muster.io/join-claim";
 /// On a Node that was joined. Certificates from before then are those of an earlier machine of its name.
 pub const JOINED_AT_ANNOTATION: &str = "muster.io/joined-at";
+
+/// A taint on a Node that is confirmed lost.
+pub const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
+/// A taint on a Node that answers but cannot run pods.
+pub const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
+/// A pod condition, True from when the pod's node is confirmed lost until that node is back and steady.
+pub const NODE_LOST_CONDITION: &str = "muster.io/NodeLost";
+/// On a spare: the name of the lost pod that it covers. It is removed when the spare becomes an ordinary pod.
+pub const COVERS_ANNOTATION: &str = "muster.io/covers";
+/// On a pod that was made as a spare, for life: the slot that it shares. Any other pod's slot is its own UID.
+pub const SLOT_ANNOTATION: &str = "muster.io/slot";
+/// Set to "false" on a workload, its template or a pod that must never run beside a spare.
+pub const COVER_ANNOTATION: &str = "muster.io/cover";
+
+/// On a Node that a provider made: the provider's name.
+pub const PROVIDER_ANNOTATION: &str = "muster.io/provider";

@@ -11,6 +11,7 @@ mod backend;
 mod claims;
 mod journal;
 mod leaders;
+mod policy;
 mod record;
 mod service;
 mod state;
@@ -32,8 +33,8 @@ use crate::backend::Backend;
 use crate::backend::etcd::Etcd;
 pub use crate::backend::etcd::EtcdFlags;
 use crate::backend::file::DataFile;
-use crate::claims::Ranges;
 use crate::journal::Journal;
+use crate::policy::Policy;
 use crate::service::StoreApi;
 use crate::writer::Writer;
 
@@ -47,7 +48,7 @@ pub struct Args {
     #[command(flatten)]
     etcd: EtcdFlags,
     #[command(flatten)]
-    ranges: Ranges,
+    policy: Policy,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -55,14 +56,14 @@ pub async fn run(args: Args) -> Result<()> {
     match &args.data_dir {
         Some(folder) => {
             let _lock = DirectoryLock::take(folder)?;
-            serve(server, DataFile::new(folder), args.ranges).await
+            serve(server, DataFile::new(folder), args.policy).await
         }
-        None => serve(server, Etcd::connect(&args.etcd).await?, args.ranges).await,
+        None => serve(server, Etcd::connect(&args.etcd).await?, args.policy).await,
     }
 }
 
-async fn serve(server: muster_rpc::Server, backend: impl Backend, ranges: Ranges) -> Result<()> {
-    let (mut writer, writes) = Writer::new(Journal::open(backend).await?, ranges);
+async fn serve(server: muster_rpc::Server, backend: impl Backend, policy: Policy) -> Result<()> {
+    let (mut writer, writes) = Writer::new(Journal::open(backend).await?, policy);
     writer.create_system_objects().await?;
     let api = StoreApi::new(writer.state().clone(), writes, writer.leaders().clone());
     server.with(StoreServiceServer::new(api)).run_with(writer.run()).await

@@ -8,12 +8,13 @@ use muster_rpc::Identity;
 use serde_json::{Value, json};
 
 use crate::claims::Ranges;
+use crate::policy::Policy;
 use crate::state::{Filter, State};
 use crate::write::{Context, Staged, kind_of};
 
 pub struct Bench {
     pub state: State,
-    pub ranges: Ranges,
+    pub policy: Policy,
     pub now: Timestamp,
     pub caller: Identity,
 }
@@ -23,7 +24,7 @@ impl Bench {
     pub fn new() -> Self {
         let now = "2026-01-01T00:00:00Z".parse().unwrap();
         let mut bench =
-            Self { state: State::new(0), ranges: ranges("10.96.0.0/16"), now, caller: Identity::administrator() };
+            Self { state: State::new(0), policy: policy("10.96.0.0/16"), now, caller: Identity::administrator() };
         for name in ["default", "other"] {
             bench.write(create("namespaces", &json!({"metadata": {"name": name}}))).unwrap();
         }
@@ -34,7 +35,7 @@ impl Bench {
     pub fn write(&mut self, write: Write) -> Result<Value, ApiError> {
         let (staged, random) = (&Staged::default(), &mut fastrand::Rng::with_seed(1));
         let decision =
-            Context { state: &self.state, staged, ranges: &self.ranges, caller: &self.caller, now: self.now, random }
+            Context { state: &self.state, staged, policy: &self.policy, caller: &self.caller, now: self.now, random }
                 .decide(write)?;
         decision.change.into_iter().for_each(|change| self.state.apply(change));
         Ok(serde_json::from_slice(&decision.result.object.unwrap().json).unwrap())
@@ -47,8 +48,9 @@ impl Bench {
 }
 
 /// With four node ports.
-pub fn ranges(cluster_ips: &str) -> Ranges {
-    Ranges { cluster_ips: cluster_ips.parse().unwrap(), node_ports: 30000..=30003 }
+pub fn policy(cluster_ips: &str) -> Policy {
+    let ranges = Ranges { cluster_ips: cluster_ips.parse().unwrap(), node_ports: 30000..=30003 };
+    Policy { ranges, pod_eviction_timeout: std::time::Duration::from_secs(300) }
 }
 
 pub fn pod_target(name: &str) -> Target {

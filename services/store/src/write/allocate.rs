@@ -52,7 +52,7 @@ impl Context<'_> {
                 .extend(changed.map(|name| Cause::forbidden(format!("spec.{name}"), "this Service leads to the API")));
         }
         if let Ok(address) = text(&spec["clusterIP"]).parse::<Ipv4Addr>()
-            && !(is_api && address == first_address(self.ranges.cluster_ips) && self.is_free(draft, address))
+            && !(is_api && address == first_address(self.policy.ranges.cluster_ips) && self.is_free(draft, address))
             && let Some(why) = self.obstacle(draft, Pool::ClusterIps, address.to_bits())
         {
             faults.push(Cause::invalid("spec.clusterIPs", &spec["clusterIPs"], why));
@@ -161,10 +161,10 @@ impl Context<'_> {
 
     /// The addresses leave out the range's own two and the API's.
     fn usable(&self, pool: Pool) -> RangeInclusive<u32> {
-        let range = self.ranges.cluster_ips;
+        let range = self.policy.ranges.cluster_ips;
         match pool {
             Pool::ClusterIps => first_address(range).to_bits() + 1..=range.broadcast().to_bits() - 1,
-            Pool::NodePorts => self.ranges.node_ports.clone(),
+            Pool::NodePorts => self.policy.ranges.node_ports.clone(),
         }
     }
 
@@ -173,7 +173,10 @@ impl Context<'_> {
         match pool {
             Pool::ClusterIps => {
                 let [first, last] = [first, last].map(Ipv4Addr::from_bits);
-                format!("the cluster IPs {first} to {last} (--service-cluster-ip-range {})", self.ranges.cluster_ips)
+                format!(
+                    "the cluster IPs {first} to {last} (--service-cluster-ip-range {})",
+                    self.policy.ranges.cluster_ips
+                )
             }
             Pool::NodePorts => format!("the node ports {first}-{last} (--service-node-port-range)"),
         }
@@ -184,7 +187,7 @@ impl Context<'_> {
         if draft.before.as_ref().is_some_and(|before| !before.claims.is_empty()) {
             return Vec::new();
         }
-        let services = Span::from(self.ranges.cluster_ips);
+        let services = Span::from(self.policy.ranges.cluster_ips);
         let fault = |(index, range): (usize, &Value)| {
             let span = Span::parse(text(range))?;
             let stored = self.state.ledger().overlapping(span);
@@ -192,7 +195,7 @@ impl Context<'_> {
             let why = match self.staged.ledger().overlapping(span).chain(stored).next() {
                 Some(other) => format!("overlaps the pod range of the Node {other}"),
                 None if span.first <= services.last && services.first <= span.last => {
-                    format!("overlaps the Service range {}", self.ranges.cluster_ips)
+                    format!("overlaps the Service range {}", self.policy.ranges.cluster_ips)
                 }
                 None => return None,
             };

@@ -32,7 +32,7 @@ pub use self::allocate::api_service;
 pub use self::delete::SYSTEM_NAMESPACES;
 pub use self::part::Part;
 pub use self::staged::Staged;
-use crate::claims::Ranges;
+use crate::policy::Policy;
 use crate::record::{Change, Record, to_json};
 use crate::state::State;
 
@@ -46,7 +46,7 @@ const DELETION_MARK_BYTES: usize = 1024;
 pub struct Context<'a> {
     pub state: &'a State,
     pub staged: &'a Staged,
-    pub ranges: &'a Ranges,
+    pub policy: &'a Policy,
     pub caller: &'a Identity,
     pub now: Timestamp,
     pub random: &'a mut fastrand::Rng,

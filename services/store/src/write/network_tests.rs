@@ -9,6 +9,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::json;
 
 use super::*;
+use crate::claims::Ranges;
 use crate::claims::{Claim, claims_of};
 use crate::state::Filter;
 use crate::testing::*;
@@ -32,7 +33,7 @@ fn refusal(bench: &mut Bench, write: Write) -> String {
 
 #[test]
 fn a_number_that_cannot_be_had_is_refused_with_its_cause() {
-    let mut bench = Bench { ranges: ranges("10.0.0.0/30"), ..Bench::new() };
+    let mut bench = Bench { policy: policy("10.0.0.0/30"), ..Bench::new() };
     let node_port = |port: u32| json!({"type": "NodePort", "ports": [{"port": 80, "nodePort": port}]});
     assert_eq!(bench.write(new_service("a", node_port(30001))).unwrap()["spec"]["clusterIPs"], json!(["10.0.0.2"]));
     for (spec, cause) in [
@@ -51,7 +52,7 @@ fn a_number_that_cannot_be_had_is_refused_with_its_cause() {
 
 #[test]
 fn a_dry_run_shows_an_address_and_leaves_it_free() {
-    let mut bench = Bench { ranges: ranges("10.0.0.0/30"), ..Bench::new() };
+    let mut bench = Bench { policy: policy("10.0.0.0/30"), ..Bench::new() };
     for dry_run in [true, true, false] {
         let (resource, namespace, json) =
             ("services".into(), "default".into(), service("a", json!({})).to_string().into());
@@ -71,7 +72,7 @@ fn a_manifest_applied_again_keeps_its_numbers_even_outside_a_new_range() {
     assert_eq!(created["spec"]["ports"][0]["nodePort"], created["spec"]["ports"][1]["nodePort"]);
     assert_eq!(claims_of(kind_of("services").unwrap(), &created).len(), 4);
 
-    bench.ranges = Ranges { node_ports: 1..=1, ..ranges("10.0.0.0/24") };
+    bench.policy.ranges = Ranges { node_ports: 1..=1, ..policy("10.0.0.0/24").ranges };
     let again = UpdateRequest { target: Some(at("a")), json: manifest.to_string().into(), ..UpdateRequest::default() };
     assert_eq!(bench.write(Operation::Update(again).into()).unwrap(), created);
 }
@@ -203,11 +204,11 @@ proptest! {
     fn nothing_is_held_twice_and_a_range_is_full_only_when_it_is(
         steps in prop::collection::vec((any_write(), prop::bool::weighted(0.15)), 0..60),
     ) {
-        let Bench { mut state, ranges, caller, now } = Bench { ranges: ranges("10.0.0.0/29"), ..Bench::new() };
+        let Bench { mut state, policy, caller, now } = Bench { policy: policy("10.0.0.0/29"), ..Bench::new() };
         let (mut staged, mut random) = (Staged::default(), fastrand::Rng::with_seed(1));
         for (write, commits) in steps {
-            let (ranges, caller, random) = (&ranges, &caller, &mut random);
-            let mut context = Context { state: &state, staged: &staged, ranges, caller, now, random };
+            let (policy, caller, random) = (&policy, &caller, &mut random);
+            let mut context = Context { state: &state, staged: &staged, policy, caller, now, random };
             let (decision, claims) = (context.decide(write), held(&context));
             for pair in claims.windows(2) {
                 prop_assert_ne!(pair[0], pair[1]);

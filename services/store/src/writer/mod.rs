@@ -10,9 +10,9 @@ use muster_rpc::Identity;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::backend::Backend;
-use crate::claims::Ranges;
 use crate::journal::{Failure, Journal, RETRY};
 use crate::leaders::Leaders;
+use crate::policy::Policy;
 use crate::state::SharedState;
 use crate::write::{Context, Staged};
 
@@ -60,7 +60,7 @@ impl Writes {
 pub struct Writer<B> {
     journal: Journal<B>,
     leaders: Leaders,
-    ranges: Ranges,
+    policy: Policy,
     /// The lane whose turn is next comes first.
     lanes: [mpsc::Receiver<(Call, Reply)>; 2],
     staged: Staged,
@@ -70,13 +70,13 @@ pub struct Writer<B> {
 }
 
 impl<B: Backend> Writer<B> {
-    pub fn new(journal: Journal<B>, ranges: Ranges) -> (Self, Writes) {
+    pub fn new(journal: Journal<B>, policy: Policy) -> (Self, Writes) {
         let ((system, system_lane), (users, user_lane)) = (mpsc::channel(LANE_CALLS), mpsc::channel(LANE_CALLS));
         let (leaders, lanes) = (Leaders::new(journal.epoch()), [system_lane, user_lane]);
         let writer = Self {
             journal,
             leaders,
-            ranges,
+            policy,
             lanes,
             staged: Staged::default(),
             decided: Vec::new(),
@@ -165,7 +165,7 @@ impl<B: Backend> Writer<B> {
                 let mut context = Context {
                     state: &state,
                     staged,
-                    ranges: &self.ranges,
+                    policy: &self.policy,
                     caller: &call.caller,
                     now: Timestamp::now(),
                     random,

@@ -19,7 +19,7 @@ impl<B: Backend> Writer<B> {
     pub async fn create_system_objects(&mut self) -> Result<()> {
         let namespace = |name| create(NAMESPACES, &json!({"metadata": {"name": name}}));
         let mut writes: Vec<_> = SYSTEM_NAMESPACES.iter().map(namespace).collect();
-        let address = first_address(self.ranges.cluster_ips);
+        let address = first_address(self.policy.ranges.cluster_ips);
         let holder = self.state().lock().ledger().holder(Pool::ClusterIps, address.to_bits()).cloned();
         match holder {
             Some(holder) if holder == api_service() => {}
@@ -59,7 +59,7 @@ impl<B: Backend> Writer<B> {
                 "labels": {"component": "apiserver", "provider": "kubernetes"},
             },
             "spec": {
-                "clusterIP": first_address(self.ranges.cluster_ips),
+                "clusterIP": first_address(self.policy.ranges.cluster_ips),
                 "ports": [{"name": API_PORT_NAME, "port": 443}],
             },
         });

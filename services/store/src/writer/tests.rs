@@ -15,7 +15,7 @@ use crate::backend::{Head, MAX_COMMIT_ENTRIES};
 use crate::testing::*;
 
 async fn start(memory: &Memory) -> (Writer<Memory>, Writes) {
-    let (mut writer, writes) = Writer::new(Journal::open(memory.clone()).await.unwrap(), ranges("10.96.0.0/16"));
+    let (mut writer, writes) = Writer::new(Journal::open(memory.clone()).await.unwrap(), policy("10.96.0.0/16"));
     writer.create_system_objects().await.unwrap();
     (writer, writes)
 }
@@ -166,7 +166,7 @@ async fn a_restart_finds_what_is_allocated_and_a_new_range_moves_only_the_api() 
     assert!(clash.await[0].result.as_ref().unwrap_err().message.contains("allocated to the Service default/a"));
 
     let restart = async |range| {
-        let (mut writer, _) = Writer::new(Journal::open(memory.clone()).await.unwrap(), ranges(range));
+        let (mut writer, _) = Writer::new(Journal::open(memory.clone()).await.unwrap(), policy(range));
         writer
             .create_system_objects()
             .await

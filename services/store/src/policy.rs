@@ -1,0 +1,14 @@
+//! The flags that decide what a write becomes. Every replica of the store should be given the same.
+
+use std::time::Duration;
+
+use crate::claims::Ranges;
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Policy {
+    #[command(flatten)]
+    pub ranges: Ranges,
+    /// How long pods tolerate a lost node, unless they say otherwise
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
+    pub pod_eviction_timeout: Duration,
+}
