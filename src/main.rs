@@ -8,6 +8,7 @@ mod join;
 mod machine;
 mod node;
 mod server;
+mod spelling;
 mod supervisor;
 mod up;
 
@@ -78,7 +79,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let matches = Cli::command().get_matches();
+    let command = Cli::command();
+    let words = spelling::with_hyphens(&command, std::env::args_os());
+    let matches = command.get_matches_from(words);
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     match run(cli, matches.subcommand_name().unwrap_or_default()) {
         Ok(()) => ExitCode::SUCCESS,
