@@ -11,6 +11,7 @@ mod ranges;
 mod registry;
 mod renewal;
 mod service;
+mod sources;
 mod status;
 mod views;
 
@@ -36,6 +37,7 @@ use crate::liveness::Timing;
 pub use crate::ranges::RangeFlags;
 use crate::registry::Registry;
 use crate::renewal::Renewer;
+pub use crate::sources::SourceFlags;
 
 /// Joins that wait for this process to lead. Further ones wait in their calls.
 const MAX_QUEUED_JOINS: usize = 64;
@@ -57,6 +59,8 @@ pub struct Args {
     pod_eviction_timeout: Duration,
     #[command(flatten)]
     ranges: RangeFlags,
+    #[command(flatten)]
+    sources: SourceFlags,
     /// Folder that holds the cluster's ca.crt and ca.key, with which to renew certificates and admit nodes
     #[arg(long, value_name = "DIR")]
     ca_dir: Option<PathBuf>,

@@ -1,0 +1,5 @@
+//! Nodes that come from `--machines` or from a provider.
+
+mod flags;
+
+pub use self::flags::SourceFlags;
