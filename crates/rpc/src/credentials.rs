@@ -148,7 +148,8 @@ impl Credentials {
         Ok(())
     }
 
-    pub(crate) fn client_config(&self) -> Arc<ClientConfig> {
+    /// For a caller that dials by itself. Most want [`crate::client::channel`].
+    pub fn client_config(&self) -> Arc<ClientConfig> {
         self.client.clone()
     }
 

@@ -149,6 +149,7 @@ pub async fn run(args: Args) -> Result<()> {
     let node = Node {
         agent: agent.clone(),
         server,
+        credentials: credentials.clone(),
         wakes,
         log_changes,
         labels: args.node_labels,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use muster_rpc::Server;
+use muster_rpc::{Credentials, Server};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
@@ -22,6 +22,7 @@ const RANGE_PATIENCE: Duration = Duration::from_secs(1);
 pub struct Node {
     pub agent: Arc<Agent>,
     pub server: Server,
+    pub credentials: Credentials,
     pub wakes: Wakes,
     pub log_changes: Changes,
     /// Beside those that say what the node is.
@@ -34,7 +35,7 @@ pub struct Node {
 impl Node {
     /// Runs until the server fails or the store refuses the node. `starting` is dropped once the store has been tried.
     pub async fn run(self, starting: impl Send) -> Result<()> {
-        let Self { agent, server, wakes, log_changes, labels: extra_labels, mut range, is_joined } = self;
+        let Self { agent, server, credentials, wakes, log_changes, labels: extra_labels, mut range, is_joined } = self;
         let (store, machine, runtime) = (&agent.store, &*agent.machine, &*agent.runtime);
         if let Some(range) = &mut range {
             Box::pin(range.resume(runtime)).await?;
@@ -55,7 +56,7 @@ impl Node {
         let equipped = &Notify::new();
         let serving = async {
             let _ = timeout(RANGE_PATIENCE, equipped.notified()).await;
-            crate::server::with_services(server, agent.clone(), log_changes).serve().await
+            crate::server::with_services(server, &credentials, agent.clone(), log_changes).serve().await
         };
         tokio::select! {
             ended = serving => ended,

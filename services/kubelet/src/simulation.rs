@@ -82,6 +82,7 @@ fn node(args: &SimulatedArgs, authority: &Authority, number: u32) -> Result<Node
     Ok(Node {
         agent,
         server,
+        credentials,
         wakes: Wakes::default(),
         log_changes: Changes::default(),
         labels: Vec::new(),

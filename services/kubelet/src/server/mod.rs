@@ -2,6 +2,7 @@
 
 mod logs;
 mod tunnel;
+mod witness;
 
 use std::sync::Arc;
 
@@ -16,7 +17,7 @@ use muster_proto::v1::{
     TunnelRequest, TunnelResponse,
 };
 use muster_rpc::status::to_status;
-use muster_rpc::{Identity, Server, Service};
+use muster_rpc::{Credentials, Identity, Server, Service};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::agent::Agent;
@@ -29,9 +30,12 @@ struct Kubelet {
     log_changes: Changes,
 }
 
-pub fn with_services(server: Server, agent: Arc<Agent>, log_changes: Changes) -> Server {
+pub fn with_services(server: Server, credentials: &Credentials, agent: Arc<Agent>, log_changes: Changes) -> Server {
     let kubelet = Kubelet { agent, log_changes };
-    server.with(NodeInfoServiceServer::new(kubelet.clone())).with(NodePodServiceServer::new(kubelet))
+    server
+        .with(NodeInfoServiceServer::new(kubelet.clone()))
+        .with(NodePodServiceServer::new(kubelet))
+        .with(witness::service(credentials))
 }
 
 impl Kubelet {
