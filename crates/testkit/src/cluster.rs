@@ -57,7 +57,12 @@ impl Setup {
 
     /// Returns once every node is Ready.
     pub async fn start(self) -> Cluster {
-        let mut cluster = Cluster { setup: self, dir: tempfile::tempdir().unwrap(), up: None, api: None };
+        self.start_in(tempfile::tempdir().unwrap()).await
+    }
+
+    /// As [`Self::start`], in a folder that the test has prepared.
+    pub async fn start_in(self, dir: TempDir) -> Cluster {
+        let mut cluster = Cluster { setup: self, dir, up: None, api: None };
         cluster.start().await;
         cluster
     }

@@ -7,7 +7,7 @@ use std::process::{Child, Command};
 use muster_rpc::{Authority, Identity, Service};
 use tempfile::TempDir;
 
-use crate::free_port;
+use crate::{Signal, free_port, signal};
 
 pub struct Etcd {
     dir: TempDir,
@@ -62,6 +62,11 @@ impl Etcd {
             process.kill().unwrap();
             process.wait().unwrap();
         }
+    }
+
+    /// Such as `STOP` and `CONT`.
+    pub fn signal(&self, index: usize, with: Signal) {
+        signal(self.members[index].process.as_ref().expect("a running member").id(), with);
     }
 
     /// Starts a member, on the data that it had.

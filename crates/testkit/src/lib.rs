@@ -6,6 +6,7 @@ mod cluster;
 mod etcd;
 mod isolation;
 pub mod objects;
+mod stores;
 
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
@@ -14,6 +15,7 @@ pub use cluster::{Cluster, Process, Setup};
 pub use etcd::Etcd;
 pub use isolation::isolated;
 pub use rustix::process::Signal;
+pub use stores::Stores;
 
 /// Long enough for a busy machine. It only bounds how long a failure takes to show.
 const PATIENCE: Duration = Duration::from_secs(90);
