@@ -70,6 +70,7 @@ impl Runtime {
 #[serde(rename_all = "camelCase")]
 pub struct Uplink {
     pub store_addresses: Vec<String>,
+    /// One or more, separated by commas.
     pub renewal_address: String,
     pub cluster_cidr: Ipv4Net,
     /// Set if pods cannot reach the API themselves, so that the proxy relays to it.

@@ -1,12 +1,14 @@
 //! `muster server`: a control plane that other machines join.
 
+use std::collections::BTreeSet;
 use std::io::Write;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use muster_node_controller::join_token;
+use muster_rpc::credentials::CA_FILE;
 use muster_rpc::files::DirectoryLock;
 use muster_telemetry::Logging;
 
@@ -14,7 +16,6 @@ use crate::console::{quoted, say};
 use crate::control_plane::{ControlPlane, ControlPlaneFlags, Places, ca_dir};
 use crate::join::{self, Applicant, NodeFlags};
 use crate::machine;
-use crate::node::Uplink;
 use crate::supervisor::{Home, Pods, Stop, Supervisor};
 
 const DEFAULT_DATA_DIR: &str = "/var/lib/muster/server";
@@ -54,6 +55,12 @@ pub struct Args {
     /// Port of the replication controller
     #[arg(long, value_name = "N", default_value_t = 6447)]
     replication_controller_port: u16,
+    /// Advertised addresses of all the cluster's servers, which share --etcd, their ports and the folder pki/ca
+    #[arg(long, value_name = "IP", value_delimiter = ',', requires = "etcd")]
+    servers: Vec<Ipv4Addr>,
+    /// With --servers: this is the first start of the first one, which makes pki/ca
+    #[arg(long, requires = "servers")]
+    new_cluster: bool,
     /// Print the join command without a token, for an output that is logged
     #[arg(long)]
     hide_token: bool,
@@ -66,6 +73,27 @@ pub struct Args {
     own_node: NodeFlags,
 }
 
+impl Args {
+    /// The other servers, if this one can be among them.
+    fn peers(&self, advertised: Ipv4Addr) -> Result<Vec<IpAddr>> {
+        if self.servers.is_empty() {
+            return Ok(Vec::new());
+        }
+        ensure!(self.servers.contains(&advertised), "--servers does not name this machine's address, {advertised}");
+        let ports = [self.port, self.join_port, self.store_port, self.node_controller_port];
+        ensure!(!ports.contains(&0), "--servers: every server needs the same ports, so none can be 0");
+        let authority = ca_dir(&self.data_dir);
+        // A second authority would make two clusters that distrust each other and fight over one etcd.
+        ensure!(
+            self.new_cluster || authority.join(CA_FILE).exists(),
+            "--servers: copy the folder pki/ca from another server to {}, or give --new-cluster to the first one",
+            authority.display()
+        );
+        let others: BTreeSet<_> = self.servers.iter().filter(|server| **server != advertised).collect();
+        Ok(others.into_iter().map(|server| IpAddr::V4(*server)).collect())
+    }
+}
+
 pub async fn run(args: Args, logging: Logging) -> Result<()> {
     let stop = Stop::listen(Pods::Stay)?;
     let ranges = &args.control_plane.ranges;
@@ -74,6 +102,7 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
     let advertised = given.map_or_else(machine::default_address, Ok)?;
     ensure!(!advertised.is_unspecified(), "--advertise-address: no machine can dial {advertised}");
     ranges.check_machine(advertised)?;
+    let peers = args.peers(advertised)?;
     let runtime = args.node.then(|| args.own_node.check()).transpose()?;
 
     let _lock = DirectoryLock::take(&args.data_dir)?;
@@ -86,6 +115,7 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
         node_controller: at(args.node_controller_port),
         replication_controller: at(args.replication_controller_port),
         joining: Some((at(args.join_port), advertised.into())),
+        peers,
     };
     let own_address = args.own_node.node_ip.unwrap_or(if bound.is_unspecified() { advertised } else { bound });
     let applicant = match runtime {
@@ -93,24 +123,19 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
         None => None,
     };
     let plane = ControlPlane::prepare(&home, &args.control_plane, &places)?;
-    let join_address = plane.join_address.context("there is no join port")?.to_string();
+    let join_addresses = plane.join_addresses();
 
     let start = async |supervisor: &Supervisor| {
         plane.start(supervisor, &[]).await?;
         let token = join_token(&ca_dir(&home.dir), TOKEN_TTL)?;
         if let Some(applicant) = applicant {
             // At every start, since its Node may have been deleted.
-            applicant.join(&join_address, &token.parse()?, OWN_JOIN_PATIENCE).await?;
-            let uplink = Uplink {
-                store_addresses: vec![plane.store_address.to_string()],
-                renewal_address: plane.renewal_address.to_string(),
-                cluster_cidr: ranges.cluster_cidr,
-                relayed_api: advertised.is_loopback().then_some(plane.api),
-            };
+            applicant.join(&join_addresses.join(","), &token.parse()?, OWN_JOIN_PATIENCE).await?;
+            let uplink = plane.uplink(ranges.cluster_cidr, advertised.is_loopback());
             applicant.start(&home, supervisor, &uplink).await?;
         }
         supervisor.restart_from_now_on();
-        announce(&args, &plane, &join_address, &token);
+        announce(&args, &plane, &token);
         Ok(())
     };
     tokio::select! {
@@ -119,13 +144,14 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
     }
 }
 
-fn announce(args: &Args, plane: &ControlPlane, join_address: &str, token: &str) {
+fn announce(args: &Args, plane: &ControlPlane, token: &str) {
+    let join_urls = plane.join_addresses().join(",https://");
     let elsewhere = args.data_dir != Path::new(DEFAULT_DATA_DIR);
     let place = if elsewhere { format!(" --data-dir {}", quoted(&args.data_dir)) } else { String::new() };
     let token = if args.hide_token { "TOKEN" } else { token };
     say(&format!(
         "Muster serves the Kubernetes API at {}. Try:\n  kubectl --kubeconfig {} get nodes\n\n\
-         To add a machine, run this on it as root:\n  muster join https://{join_address} --token {token}\n\n\
+         To add a machine, run this on it as root:\n  muster join https://{join_urls} --token {token}\n\n\
          A token lasts a day. `muster token{place}` makes one.",
         plane.api_url(),
         quoted(&plane.kubeconfig()),

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use muster_client::kubeconfig_text;
+use muster_client::failover_kubeconfig_text;
 use muster_rpc::authority::LifetimeFlag;
 use muster_rpc::credentials::Pems;
 use muster_rpc::renewal::sleep_until;
@@ -52,9 +52,9 @@ impl Issuer {
         Ok(())
     }
 
-    pub fn write_kubeconfig(&self, file: &Path, api_url: &str) -> Result<()> {
+    pub fn write_kubeconfig(&self, file: &Path, api_urls: &[String]) -> Result<()> {
         let Pems { ca, certificate, key } = Pems::load(&self.admin_dir())?;
-        files::replace(file, kubeconfig_text(api_url, &ca, &certificate, &key).as_bytes())
+        files::replace(file, failover_kubeconfig_text(api_urls, &ca, &certificate, &key).as_bytes())
     }
 
     /// Runs for ever, and calls `renewed` after each renewal of the administrator's files.

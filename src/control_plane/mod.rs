@@ -14,6 +14,7 @@ use muster_rpc::Service;
 
 pub use self::flags::ControlPlaneFlags;
 pub use self::issuer::{Issuer, ca_dir};
+use crate::node::Uplink;
 use crate::supervisor::{Child, Home, Roster, Supervisor, dialled, listen};
 
 pub const ANY_LOOPBACK_PORT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
@@ -26,6 +27,8 @@ pub struct Places {
     pub replication_controller: SocketAddr,
     /// The join port, and the address under which other machines know this one.
     pub joining: Option<(SocketAddr, IpAddr)>,
+    /// The cluster's other servers, which listen on the same ports.
+    pub peers: Vec<IpAddr>,
 }
 
 pub struct ControlPlane {
@@ -34,8 +37,9 @@ pub struct ControlPlane {
     /// These four are as clients and nodes dial them.
     pub api: SocketAddr,
     pub store_address: SocketAddr,
-    pub renewal_address: SocketAddr,
-    pub join_address: Option<SocketAddr>,
+    renewal_address: SocketAddr,
+    join_address: Option<SocketAddr>,
+    peers: Vec<IpAddr>,
     store: Arc<Child>,
     others: Vec<Arc<Child>>,
     is_serving: Cell<bool>,
@@ -60,14 +64,20 @@ impl ControlPlane {
         let mut scheduler = child(Service::Scheduler, ANY_LOOPBACK_PORT)?;
         let (store_address, renewal_address) = (public(store.grpc), public(node_controller.grpc));
 
+        let listed = |own| on_every_server(own, &places.peers).join(",");
+
         configure_store(&mut store, home, flags);
+        if !places.peers.is_empty() {
+            store.flag("--advertise-address", store_address.to_string());
+        }
         gateway.also_listen("--https-listen", api_port)?;
         configure_node_controller(&mut node_controller, home, flags);
         if let Some(join_port) = join_port {
             node_controller.also_listen("--join-listen", join_port)?;
-            node_controller.flag("--advertise-store", store_address.to_string());
-            node_controller.flag("--advertise-renewal", renewal_address.to_string());
+            node_controller.flag("--advertise-store", listed(store_address));
+            node_controller.flag("--advertise-renewal", listed(renewal_address));
         }
+        // Only the leader writes this, so pods are sent to a machine that is alive.
         if advertised.is_some_and(|address| !address.is_loopback()) {
             controllers.flag("--advertise-api", api.to_string());
         }
@@ -87,7 +97,7 @@ impl ControlPlane {
         let renewer = node_controller.grpc.to_string();
         store.flag("--renew-from", &renewer);
         let others = [gateway, node_controller, replication, controllers, scheduler].map(|mut service| {
-            service.flag("--store", store.grpc.to_string());
+            service.flag("--store", listed(store.grpc));
             service.flag("--renew-from", &renewer);
             Arc::new(service)
         });
@@ -98,6 +108,7 @@ impl ControlPlane {
             store_address,
             renewal_address,
             join_address,
+            peers: places.peers.clone(),
             store: Arc::new(store),
             others: others.into(),
             is_serving: Cell::new(false),
@@ -106,6 +117,21 @@ impl ControlPlane {
 
     pub fn api_url(&self) -> String {
         format!("https://{}", self.api)
+    }
+
+    /// Every server's `IP:PORT` for joining, this one's first.
+    pub fn join_addresses(&self) -> Vec<String> {
+        self.join_address.map(|own| on_every_server(own, &self.peers)).unwrap_or_default()
+    }
+
+    /// What a node on this machine must know.
+    pub fn uplink(&self, cluster_cidr: Ipv4Net, is_api_relayed: bool) -> Uplink {
+        Uplink {
+            store_addresses: on_every_server(self.store_address, &self.peers),
+            renewal_address: on_every_server(self.renewal_address, &self.peers).join(","),
+            cluster_cidr,
+            relayed_api: is_api_relayed.then_some(self.api),
+        }
     }
 
     pub fn kubeconfig(&self) -> PathBuf {
@@ -139,8 +165,17 @@ impl ControlPlane {
 
     fn publish(&self) -> Result<()> {
         // Scripts take the kubeconfig as the sign that the API answers.
-        if self.is_serving.get() { self.issuer.write_kubeconfig(&self.kubeconfig(), &self.api_url()) } else { Ok(()) }
+        if !self.is_serving.get() {
+            return Ok(());
+        }
+        let urls: Vec<_> = on_every_server(self.api, &self.peers).iter().map(|api| format!("https://{api}")).collect();
+        self.issuer.write_kubeconfig(&self.kubeconfig(), &urls)
     }
+}
+
+fn on_every_server(own: SocketAddr, peers: &[IpAddr]) -> Vec<String> {
+    let others = peers.iter().map(|peer| SocketAddr::new(*peer, own.port()));
+    [own].into_iter().chain(others).map(|address| address.to_string()).collect()
 }
 
 /// Those under which pods know the API.
@@ -167,6 +202,7 @@ fn configure_store(store: &mut Child, home: &Home, flags: &ControlPlaneFlags) {
         file.iter().for_each(|file| store.flag(flag, file));
     }
     store.flag("--service-cluster-ip-range", flags.ranges.service_cluster_ip_range.to_string());
+    store.flag("--pod-eviction-timeout", flags.pod_eviction_timeout.to_string());
     store.flag("--service-node-port-range", &flags.service_node_port_range);
 }
 

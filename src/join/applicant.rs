@@ -17,7 +17,7 @@ use muster_rpc::{Credentials, Identity, files, joining};
 
 use super::leave::withdraw;
 use super::membership::{Membership, claim, credential_dirs};
-use super::retry::{Failure, persist};
+use super::retry::{Failure, first_answer, persist};
 use crate::console::{say, warn};
 use crate::machine;
 use crate::node::{self, ImageFlags, Runtime, Uplink};
@@ -105,7 +105,7 @@ impl<'a> Applicant<'a> {
             kubelet_address: SocketAddr::from((self.address, self.ports[0].local_addr()?.port())).to_string(),
             capacity: default_capacity(&self.dir),
         };
-        let call = async || {
+        let call_one = async |server: &str| {
             let channel = joining::channel(server, token).map_err(Failure::Final)?;
             let error = match JoinServiceClient::new(channel).join(request.clone()).await {
                 Ok(answer) => return Ok(answer.into_inner()),
@@ -117,7 +117,9 @@ impl<'a> Applicant<'a> {
                 None => Failure::Final(anyhow!(error.message)),
             })
         };
-        let answer = persist(patience, call).await.with_context(|| format!("cannot join {server}"))?;
+        let answer = persist(patience, async || first_answer(server.split(',').map(&call_one)).await)
+            .await
+            .with_context(|| format!("cannot join {server}"))?;
         let settled = self.settle(server, keys, answer);
         if settled.is_err() && !self.has_joined {
             withdraw(&self.dir, &self.name, server, token).await;
@@ -139,7 +141,11 @@ impl<'a> Applicant<'a> {
         }
         let uplink = Uplink {
             store_addresses: answer.store_addresses,
-            renewal_address: answer.renewal_address,
+            renewal_address: if answer.renewal_addresses.is_empty() {
+                answer.renewal_address
+            } else {
+                answer.renewal_addresses.join(",")
+            },
             cluster_cidr,
             relayed_api: None,
         };

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::future::select_ok;
 use muster_proto::v1::WithdrawRequest;
 use muster_proto::v1::join_service_client::JoinServiceClient;
 use muster_rpc::files::DirectoryLock;
@@ -51,11 +52,14 @@ pub async fn leave(LeaveArgs { data_dir }: LeaveArgs) -> Result<()> {
 }
 
 /// Undoes a join that the server has admitted. It only warns, since the caller has the error that matters.
-pub async fn withdraw(dir: &Path, name: &str, server: &str, token: &Token) {
+pub async fn withdraw(dir: &Path, name: &str, servers: &str, token: &Token) {
     let undo = async {
         let request = WithdrawRequest { token: token.reveal(), name: name.into(), claim: claim(dir)?.into() };
-        let answer = JoinServiceClient::new(joining::channel(server, token)?).withdraw(request).await;
-        answer.map_err(|status| anyhow!(from_status(status).message).context("the Node stays for the next start"))?;
+        let call = async |server: &str| {
+            let answer = JoinServiceClient::new(joining::channel(server, token)?).withdraw(request.clone()).await;
+            answer.map_err(|status| anyhow!(from_status(status).message).context("the Node stays for the next start"))
+        };
+        select_ok(servers.split(',').map(|server| Box::pin(call(server)))).await?;
         Membership::forget(dir)
     };
     if let Err(error) = undo.await {

@@ -19,7 +19,7 @@ const CLAIM_FILE: &str = "claim";
 #[serde(rename_all = "camelCase")]
 pub struct Membership {
     pub name: String,
-    /// The `HOST:PORT` that was joined.
+    /// Each `HOST:PORT` that the join was given, separated by commas.
     pub server: String,
     pub node_ip: Ipv4Addr,
     #[serde(flatten)]

@@ -21,7 +21,7 @@ pub use self::applicant::{Applicant, NodeFlags};
 use self::leave::withdraw;
 pub use self::leave::{LeaveArgs, leave};
 use self::membership::{Membership, credential_dirs};
-use self::retry::{Failure, persist};
+use self::retry::{Failure, first_answer, persist};
 use crate::console::warn;
 use crate::machine;
 use crate::supervisor::{Home, Pods, Roster, Stop, Supervisor};
@@ -35,8 +35,8 @@ const MEMBER_PATIENCE: Duration = Duration::from_secs(5);
 #[derive(clap::Args)]
 #[command(after_help = "SIGTERM leaves the pods running, for the next start to adopt. `muster leave` stops them.")]
 pub struct Args {
-    /// The server's join address, as `muster server` prints it. Only the first start needs it
-    #[arg(value_name = "URL", value_parser = server_address)]
+    /// The servers' join addresses, as `muster server` prints them. Only the first start needs them
+    #[arg(value_name = "URL[,URL...]", value_parser = server_addresses)]
     server: Option<String>,
     /// From `muster server` or `muster token`. Only the first start needs it
     #[arg(long, value_name = "TOKEN")]
@@ -52,6 +52,10 @@ pub struct Args {
     timeout: humantime::Duration,
     #[command(flatten)]
     node: NodeFlags,
+}
+
+fn server_addresses(text: &str) -> Result<String, &'static str> {
+    Ok(text.split(',').map(server_address).collect::<Result<Vec<_>, _>>()?.join(","))
 }
 
 /// Gives `HOST:PORT`.
@@ -130,13 +134,13 @@ impl Args {
         Ok(())
     }
 
-    async fn own_address(&self, server: &str, earlier: Option<&Membership>) -> Result<Ipv4Addr> {
-        let find = async || machine::address_towards(server).await;
+    async fn own_address(&self, servers: &str, earlier: Option<&Membership>) -> Result<Ipv4Addr> {
+        let towards = async |server| machine::address_towards(server).await.map_err(Failure::Passing);
         match (self.node.node_ip, earlier) {
             (Some(given), _) => Ok(given),
             // A node runs its pods even while its server cannot be found.
             (None, Some(earlier)) if machine::has_address(earlier.node_ip)? => Ok(earlier.node_ip),
-            (None, _) => persist(*self.timeout, async || find().await.map_err(Failure::Passing)).await,
+            (None, _) => persist(*self.timeout, async || first_answer(servers.split(',').map(&towards)).await).await,
         }
     }
 }

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use muster_control::Backoff;
 
 use crate::console::warn;
@@ -10,6 +12,18 @@ use crate::console::warn;
 pub enum Failure {
     Passing(Error),
     Final(Error),
+}
+
+/// Asks every server at once, since only the leader among them answers. A final failure is an answer.
+pub async fn first_answer<T>(calls: impl Iterator<Item: Future<Output = Result<T, Failure>>>) -> Result<T, Failure> {
+    let (mut calls, mut last) = (calls.collect::<FuturesUnordered<_>>(), anyhow!("there is no server"));
+    while let Some(outcome) = calls.next().await {
+        match outcome {
+            Err(Failure::Passing(error)) => last = error,
+            answer => return answer,
+        }
+    }
+    Err(Failure::Passing(last))
 }
 
 /// Repeats an attempt until it succeeds, fails for good, or `patience` runs out.

@@ -15,7 +15,7 @@ use muster_telemetry::Logging;
 
 pub use self::args::Args;
 use crate::control_plane::{ANY_LOOPBACK_PORT, ControlPlane, Places, ca_dir};
-use crate::node::{self, Runtime, Uplink};
+use crate::node::{self, Runtime};
 use crate::supervisor::{Child, Home, KUBELET, PROXY, Pods, Stop, Supervisor, listen};
 
 pub async fn run(args: Args, logging: Logging) -> Result<()> {
@@ -33,6 +33,7 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
         node_controller: ANY_LOOPBACK_PORT,
         replication_controller: ANY_LOOPBACK_PORT,
         joining: None,
+        peers: Vec::new(),
     };
     let mut plane = ControlPlane::prepare(&home, &args.control_plane, &places)?;
     let nodes = nodes(&args, runtime.as_ref(), &home, &mut plane)?;
@@ -55,12 +56,7 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
 }
 
 fn nodes(args: &Args, runtime: Option<&Runtime>, home: &Home, plane: &mut ControlPlane) -> Result<Vec<Arc<Child>>> {
-    let uplink = Uplink {
-        store_addresses: vec![plane.store_address.to_string()],
-        renewal_address: plane.renewal_address.to_string(),
-        cluster_cidr: args.control_plane.ranges.cluster_cidr,
-        relayed_api: Some(plane.api),
-    };
+    let uplink = plane.uplink(args.control_plane.ranges.cluster_cidr, true);
     let child = |service, name: &str, identity| home.child(service, name, identity, listen(ANY_LOOPBACK_PORT)?);
     let mut children = Vec::new();
     for (number, runtime) in (1..=args.nodes).zip(runtime.into_iter().cycle()) {

@@ -11,26 +11,39 @@ use serde_json::Value;
 use crate::manifest::parse_documents;
 use crate::output::text;
 
+/// The cluster extension whose `servers` are tried when `server` does not answer. kubectl passes over it.
+const FAILOVER_EXTENSION: &str = "muster.io/failover";
+
 /// A kubeconfig that holds its certificates and key, so that it can be copied elsewhere.
 pub fn kubeconfig_text(server_url: &str, ca_pem: &str, cert_pem: &str, key_pem: &str) -> String {
-    let server = Value::from(server_url);
+    failover_kubeconfig_text(&[server_url.into()], ca_pem, cert_pem, key_pem)
+}
+
+/// As [`kubeconfig_text`], with a context for each gateway: `muster`, `muster-2` and so on.
+pub fn failover_kubeconfig_text(urls: &[String], ca_pem: &str, cert_pem: &str, key_pem: &str) -> String {
     let [ca, cert, key] = [ca_pem, cert_pem, key_pem].map(|pem| BASE64_STANDARD.encode(pem));
+    let (mut contexts, mut clusters) = (String::new(), String::new());
+    for (url, number) in urls.iter().zip(1..) {
+        let name = if number == 1 { "muster".into() } else { format!("muster-{number}") };
+        let server = Value::from(url.as_str());
+        contexts += &format!("- name: {name}\n  context:\n    cluster: {name}\n    user: muster-admin\n");
+        clusters +=
+            &format!("- name: {name}\n  cluster:\n    server: {server}\n    certificate-authority-data: {ca}\n");
+        if urls.len() > 1 {
+            let servers = Value::from(urls);
+            clusters += &format!(
+                "    extensions:\n    - name: {FAILOVER_EXTENSION}\n      extension:\n        servers: {servers}\n"
+            );
+        }
+    }
     format!(
         "\
 apiVersion: v1
 kind: Config
 current-context: muster
 contexts:
-- name: muster
-  context:
-    cluster: muster
-    user: muster-admin
-clusters:
-- name: muster
-  cluster:
-    server: {server}
-    certificate-authority-data: {ca}
-users:
+{contexts}clusters:
+{clusters}users:
 - name: muster-admin
   user:
     client-certificate-data: {cert}
@@ -42,6 +55,8 @@ users:
 /// A kubeconfig's current context.
 pub struct Kubeconfig {
     pub server: String,
+    /// The URLs of the cluster's other gateways.
+    pub failover: Vec<String>,
     /// The name to expect in the server's certificate, where that is not the URL's host.
     pub server_name: Option<String>,
     pub ca_pem: Vec<u8>,
@@ -68,8 +83,12 @@ impl Kubeconfig {
             (None, None) => None,
             _ => bail!("its user needs both a client-certificate and a client-key"),
         };
+        let server = cluster["server"].as_str().context("its cluster has no server")?;
+        let extension = entry(cluster, "extension", &FAILOVER_EXTENSION.into()).unwrap_or(&Value::Null);
+        let others = extension["servers"].as_array().into_iter().flatten().map(text).filter(|url| *url != server);
         Ok(Self {
-            server: cluster["server"].as_str().context("its cluster has no server")?.into(),
+            server: server.into(),
+            failover: others.map(Into::into).collect(),
             server_name: cluster["tls-server-name"].as_str().map(Into::into),
             ca_pem: pem(cluster, "certificate-authority", folder)?
                 .context("its cluster has no certificate-authority")?,
@@ -120,6 +139,14 @@ mod tests {
         assert_eq!((config.server.as_str(), config.namespace.as_str()), ("https://[::1]:6443", "default"));
         assert_eq!(config.ca_pem, b"ca\n");
         assert_eq!(config.cert_and_key_pem, Some((b"cert\n".into(), b"key\n".into())));
+    }
+
+    #[test]
+    fn each_gateways_context_fails_over_to_the_others() {
+        let text = failover_kubeconfig_text(&["https://a", "https://b", "https://c"].map(Into::into), "ca", "", "");
+        let config = read(&text.replace("current-context: muster", "current-context: muster-2")).unwrap();
+        assert_eq!(config.server, "https://b");
+        assert_eq!(config.failover, ["https://a", "https://c"]);
     }
 
     #[test]

@@ -14,5 +14,5 @@ mod transport;
 pub use api::Api;
 pub use apply::apply_manifests;
 pub use commands::{Command, run};
-pub use kubeconfig::kubeconfig_text;
+pub use kubeconfig::{failover_kubeconfig_text, kubeconfig_text};
 pub use manifest::{Manifest, read_manifests};

@@ -1,9 +1,11 @@
-//! HTTPS connections to the server that a kubeconfig names.
+//! HTTPS connections to the gateways that a kubeconfig names.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
+use futures_util::future::select_ok;
 use http::header::{AUTHORIZATION, HOST, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Request, Response, Uri};
 use http_body_util::Full;
@@ -15,43 +17,72 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
 use crate::kubeconfig::Kubeconfig;
 
 pub type Connection = http1::SendRequest<Full<Bytes>>;
 
+/// How long each gateway is ahead of the next. A dead machine refuses nothing, so waiting for it would take minutes.
+const HEAD_START: Duration = Duration::from_millis(300);
+
 pub struct Transport {
+    /// Of every gateway, for messages.
     pub url: String,
-    host: String,
-    port: u16,
+    gateways: Vec<Gateway>,
     /// The URL's own path, where a proxy serves the API below one.
     prefix: String,
-    server_name: ServerName<'static>,
     tls: TlsConnector,
     headers: HeaderMap,
     /// Commands send one request at a time, so one spare connection saves every handshake but the first.
     idle: Mutex<Option<Connection>>,
 }
 
-impl Transport {
-    pub fn new(config: &Kubeconfig) -> anyhow::Result<Self> {
-        let url = config.server.parse::<Uri>().ok().filter(|url| url.scheme_str() == Some("https"));
-        let authority = url.as_ref().and_then(Uri::authority);
-        let authority = authority.with_context(|| format!("the server {:?} is not an https:// URL", config.server))?;
+struct Gateway {
+    url: Uri,
+    host: String,
+    port: u16,
+    server_name: ServerName<'static>,
+}
+
+impl Gateway {
+    fn parse(text: &str, server_name: Option<&String>) -> anyhow::Result<Self> {
+        let not_https = || format!("the server {text:?} is not an https:// URL");
+        let url = text.parse::<Uri>().ok().filter(|url| url.scheme_str() == Some("https")).with_context(not_https)?;
+        let authority = url.authority().with_context(not_https)?;
         let host = authority.host().trim_matches(['[', ']']).to_owned();
         let has_port = authority.as_str() != authority.host();
+        Ok(Self {
+            port: if has_port { authority.port_u16().context("its server's port is malformed")? } else { 443 },
+            server_name: server_name.unwrap_or(&host).clone().try_into()?,
+            host,
+            url,
+        })
+    }
+
+    async fn handshake(&self, tls: &TlsConnector) -> anyhow::Result<TlsStream<TcpStream>> {
+        let socket = TcpStream::connect((self.host.as_str(), self.port)).await;
+        let socket = socket.map_err(|error| anyhow!("{error}. Is the cluster running?"))?;
+        socket.set_nodelay(true)?;
+        let stream = tls.connect(self.server_name.clone(), socket).await;
+        stream.map_err(|error| anyhow!("{error}. Is the kubeconfig for this cluster?"))
+    }
+}
+
+impl Transport {
+    pub fn new(config: &Kubeconfig) -> anyhow::Result<Self> {
+        let parse = |url: &String| Gateway::parse(url, config.server_name.as_ref());
+        let first = parse(&config.server)?;
         let mut headers = HeaderMap::new();
-        headers.insert(HOST, authority.as_str().parse()?);
+        headers.insert(HOST, first.url.authority().map_or("", |authority| authority.as_str()).parse()?);
         headers.insert(USER_AGENT, HeaderValue::from_static(concat!("muster/", env!("CARGO_PKG_VERSION"))));
         if let Some(token) = &config.token {
             headers.insert(AUTHORIZATION, format!("Bearer {token}").parse().context("its token is malformed")?);
         }
         Ok(Self {
-            url: config.server.clone(),
-            port: if has_port { authority.port_u16().context("its server's port is malformed")? } else { 443 },
-            prefix: url.as_ref().map_or("", Uri::path).trim_end_matches('/').into(),
-            server_name: config.server_name.clone().unwrap_or_else(|| host.clone()).try_into()?,
-            host,
+            url: config.failover.iter().fold(config.server.clone(), |urls, next| urls + " or " + next),
+            prefix: first.url.path().trim_end_matches('/').into(),
+            gateways: [Ok(first)].into_iter().chain(config.failover.iter().map(parse)).collect::<Result<_, _>>()?,
             tls: Arc::new(tls_config(config)?).into(),
             headers,
             idle: Mutex::default(),
@@ -83,11 +114,15 @@ impl Transport {
     }
 
     async fn connect(&self) -> anyhow::Result<Connection> {
-        let socket = TcpStream::connect((self.host.as_str(), self.port)).await;
-        let socket = socket.map_err(|error| anyhow!("{error}. Is the cluster running?"))?;
-        socket.set_nodelay(true)?;
-        let handshake = self.tls.connect(self.server_name.clone(), socket).await;
-        let stream = handshake.map_err(|error| anyhow!("{error}. Is the kubeconfig for this cluster?"))?;
+        let attempts = self.gateways.iter().zip(0..).map(|(gateway, place)| {
+            Box::pin(async move {
+                if place > 0 {
+                    tokio::time::sleep(HEAD_START * place).await;
+                }
+                gateway.handshake(&self.tls).await
+            })
+        });
+        let (stream, _) = select_ok(attempts).await?;
         let (connection, driver) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(driver);
         Ok(connection)

@@ -16,8 +16,8 @@ pub struct ServiceFlags {
     /// Folder that holds this service's ca.crt, tls.crt and tls.key
     #[arg(long, value_name = "DIR")]
     pub credentials: PathBuf,
-    /// Address of the node controller, which renews the certificate. The credentials' folder must be writable
-    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
+    /// Addresses of the node controller, which renews the certificate. The credentials' folder must be writable
+    #[arg(long, value_name = "HOST:PORT[,...]", value_parser = address_list)]
     pub renew_from: Option<String>,
 }
 
@@ -42,6 +42,11 @@ pub struct StoreFlags {
     /// Addresses of the store, tried in turn
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', required = true, value_parser = host_and_port)]
     pub store: Vec<String>,
+}
+
+/// Reads addresses that are separated by commas, and keeps them so.
+pub fn address_list(text: &str) -> Result<String, &'static str> {
+    text.split(',').try_for_each(|address| host_and_port(address).map(drop)).map(|()| text.to_owned())
 }
 
 /// Reads a flag such as `store.example.com:6445`.

@@ -81,9 +81,10 @@ where
     tokio::task::spawn_blocking(move || renewed.save_durably(&to)).await?
 }
 
-/// Asks the node controller, over a connection that lasts for this one call.
-pub(crate) async fn ask(credentials: Credentials, address: String, public_key: Vec<u8>) -> Result<String> {
-    let channel = client::channel(&credentials, &Service::NodeController.identity(), &[address])?;
+/// Asks a node controller at any of the comma-separated `addresses`, over a connection that lasts for this one call.
+pub(crate) async fn ask(credentials: Credentials, addresses: String, public_key: Vec<u8>) -> Result<String> {
+    let addresses: Vec<_> = addresses.split(',').map(String::from).collect();
+    let channel = client::channel(&credentials, &Service::NodeController.identity(), &addresses)?;
     let answer = CertificateServiceClient::new(channel).renew(RenewRequest { public_key: public_key.into() }).await;
     Ok(answer.map_err(|status| anyhow!(from_status(status).message))?.into_inner().certificate)
 }

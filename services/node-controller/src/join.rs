@@ -38,6 +38,7 @@ pub struct Door {
     pub store: Store,
     pub ranges: RangeFlags,
     pub store_addresses: Vec<String>,
+    /// One or more, separated by commas.
     pub renewal_address: String,
     pub applications: mpsc::Sender<Application>,
 }
@@ -130,12 +131,14 @@ impl Door {
     /// The certificates hold no address. A machine could give the server's, and then pose as the server to kubectl.
     fn certify(&self, request: &JoinRequest) -> Result<JoinResponse> {
         let JoinRequest { name, kubelet_public_key, proxy_public_key, .. } = request;
+        let renewal_addresses: Vec<_> = self.renewal_address.split(',').map(String::from).collect();
         Ok(JoinResponse {
             ca_certificate: self.authority.certificate().into(),
             kubelet_certificate: self.authority.certify(&Identity::node(name), &[], kubelet_public_key)?,
             proxy_certificate: self.authority.certify(&Identity::proxy(name), &[], proxy_public_key)?,
             store_addresses: self.store_addresses.clone(),
-            renewal_address: self.renewal_address.clone(),
+            renewal_address: renewal_addresses.first().cloned().unwrap_or_default(),
+            renewal_addresses,
             cluster_cidr: self.ranges.cluster_cidr.to_string(),
             service_cidr: self.ranges.service_cluster_ip_range.to_string(),
         })
