@@ -2,6 +2,7 @@
 //!
 //! A kind is one module and one line in [`all`]. Routing, storage and watches are generic over the registry.
 
+mod config_map;
 mod endpoint_slice;
 mod endpoints;
 mod event;
@@ -19,6 +20,7 @@ mod table;
 mod unheeded;
 
 pub use kind::{Kind, SelectableField};
+pub use pod::tolerate_trouble;
 pub use service::{needs_health_check_port, needs_node_ports};
 pub use table::Column;
 pub use unheeded::{UnheededField, unheeded_fields};
@@ -26,6 +28,7 @@ pub use unheeded::{UnheededField, unheeded_fields};
 /// Every kind, in the order that discovery lists them.
 pub fn all() -> &'static [Kind] {
     static KINDS: &[Kind] = &[
+        config_map::KIND,
         endpoints::KIND,
         event::KIND,
         namespace::KIND,

@@ -47,7 +47,7 @@ impl UnheededField {
 const NO_PRIORITIES: &str = "pods are scheduled without priorities or preemption";
 const NO_ACCOUNTS: &str = "there are no service accounts, so the pod gets no token";
 const NO_MESSAGES: &str = "termination messages are not collected";
-const NO_CONFIG: &str = "there are no ConfigMaps or Secrets, so the pod will not start";
+const NO_CONFIG: &str = "pods cannot read ConfigMaps or Secrets, so the pod will not start";
 const ANNOTATIONS: &str = "metadata.annotations";
 const NO_IPV6: &str = "the cluster's network has only IPv4";
 const NO_SCTP: &str = "only TCP and UDP are proxied";
@@ -82,8 +82,10 @@ pub(crate) const POD: &[UnheededField] = &[
     pod("spec.topologySpreadConstraints", "the scheduler spreads replicas over nodes, but not by these rules"),
     pod("spec.priorityClassName", NO_PRIORITIES),
     pod("spec.priority", NO_PRIORITIES).when(|priority| *priority != 0),
-    pod("spec.tolerations[*]", "taints evict no pods, so tolerationSeconds has no effect")
-        .when(|toleration| !toleration["tolerationSeconds"].is_null() && !pod::is_default_toleration(toleration)),
+    pod("spec.tolerations[*]", "only a lost node evicts pods, so tolerationSeconds has no effect for other taints")
+        .when(|it| {
+            !it["tolerationSeconds"].is_null() && !it["key"].is_blank() && !pod::is_trouble_taint(it["key"].text())
+        }),
     pod("spec.activeDeadlineSeconds", "the pod is not stopped at its deadline"),
     pod("spec.readinessGates", "readiness depends on the containers alone"),
     pod("spec.imagePullSecrets", "images are pulled without credentials"),
@@ -95,7 +97,7 @@ pub(crate) const POD: &[UnheededField] = &[
 
 pub(crate) const NODE: &[UnheededField] = &[
     of("Node", "spec.taints[*]", "NoExecute keeps new pods away but evicts none")
-        .when(|taint| taint["effect"] == "NoExecute"),
+        .when(|taint| taint["effect"] == "NoExecute" && !pod::is_trouble_taint(taint["key"].text())),
     of("Node", "spec.podCIDRs[*]", NO_IPV6).when(is_ipv6),
     of("Node", "spec.configSource", "a kubelet is configured by its flags alone"),
 ];

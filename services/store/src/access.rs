@@ -2,7 +2,9 @@
 //! nothing. What they may put in an object is limited further by `write::restrict`.
 
 use muster_objects::ApiError;
-use muster_objects::well_known::{ENDPOINT_SLICES, ENDPOINTS, EVENTS, NODES, PODS, REPLICATION_CONTROLLERS, SERVICES};
+use muster_objects::well_known::{
+    ENDPOINT_SLICES, ENDPOINTS, EVENTS, LIMIT_RANGES, NODES, PODS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS, SERVICES,
+};
 use muster_rpc::{Identity, Service};
 
 /// Something that a caller wants to do. Parts that do not apply are empty.
@@ -44,8 +46,12 @@ fn rules_of(service: Service) -> &'static [Rule] {
         Service::ReplicationController => &[
             (READ, REPLICATION_CONTROLLERS, ""),
             (PATCH, REPLICATION_CONTROLLERS, "status"),
-            (&["get", "list", "watch", "create", "delete"], PODS, ""),
+            // `write::cover` lets its patches do nothing but end a cover.
+            (&["get", "list", "watch", "create", "patch", "delete"], PODS, ""),
             (PATCH, PODS, OWNERS),
+            // To learn when a refused pod is worth another try.
+            (READ, RESOURCE_QUOTAS, ""),
+            (READ, LIMIT_RANGES, ""),
             RECORD_EVENTS,
         ],
         Service::Controllers => &[
@@ -54,6 +60,7 @@ fn rules_of(service: Service) -> &'static [Rule] {
             (&["create", "update"], ENDPOINTS, ""),
             (&["create", "update"], ENDPOINT_SLICES, ""),
             (PATCH, SERVICES, "status"),
+            (PATCH, RESOURCE_QUOTAS, "status"),
             RECORD_EVENTS,
         ],
         Service::Scheduler => &[

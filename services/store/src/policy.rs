@@ -12,3 +12,10 @@ pub struct Policy {
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
     pub pod_eviction_timeout: Duration,
 }
+
+impl Policy {
+    /// The eviction timeout, rounded up so that no pod goes early.
+    pub fn toleration_seconds(&self) -> i64 {
+        self.pod_eviction_timeout.as_nanos().div_ceil(1_000_000_000).try_into().unwrap_or(i64::MAX)
+    }
+}

@@ -73,6 +73,11 @@ impl Record {
         serde_json::from_slice(&self.json).map_err(unreadable)
     }
 
+    /// Whether the JSON has this text anywhere, which is far cheaper to learn than what it says.
+    pub fn mentions(&self, text: &str) -> bool {
+        str::from_utf8(&self.json).is_ok_and(|json| json.contains(text))
+    }
+
     /// The same state under a later version, as a watcher sees an object leave its selection.
     pub fn restamped(self: &Arc<Self>, version: u64) -> Arc<Self> {
         let seal = |mut object| Arc::new(Self::seal(self.kind, self.key.clone(), version, &mut object));

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::claims::Ranges;
 use crate::policy::Policy;
 use crate::state::{Filter, State};
-use crate::write::{Context, Staged, kind_of};
+use crate::write::{Context, Decision, Staged, kind_of};
 
 pub struct Bench {
     pub state: State,
@@ -31,12 +31,15 @@ impl Bench {
         bench
     }
 
+    pub fn decide(&self, write: Write) -> Result<Decision, ApiError> {
+        let (staged, random) = (&Staged::default(), &mut fastrand::Rng::with_seed(1));
+        Context { state: &self.state, staged, policy: &self.policy, caller: &self.caller, now: self.now, random }
+            .decide(write)
+    }
+
     /// Decides and applies. Gives the object afterwards.
     pub fn write(&mut self, write: Write) -> Result<Value, ApiError> {
-        let (staged, random) = (&Staged::default(), &mut fastrand::Rng::with_seed(1));
-        let decision =
-            Context { state: &self.state, staged, policy: &self.policy, caller: &self.caller, now: self.now, random }
-                .decide(write)?;
+        let decision = self.decide(write)?;
         decision.change.into_iter().for_each(|change| self.state.apply(change));
         Ok(serde_json::from_slice(&decision.result.object.unwrap().json).unwrap())
     }

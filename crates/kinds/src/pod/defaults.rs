@@ -2,14 +2,15 @@
 
 use muster_objects::Quantity;
 use muster_objects::resources::{CPU, MEMORY};
+use muster_objects::well_known::{NOT_READY_TAINT, UNREACHABLE_TAINT};
 use serde_json::{Value, json};
 
 use crate::json::{Edit, Read};
 use crate::pod_spec::{self, CONTAINER_LISTS};
 
 /// The taints of a node in trouble, which every pod tolerates for a while.
-const TROUBLE_TAINTS: [&str; 2] = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"];
-/// Kubernetes' default, which clients expect to see.
+const TROUBLE_TAINTS: [&str; 2] = [NOT_READY_TAINT, UNREACHABLE_TAINT];
+/// Kubernetes' default, for a pod that has not been through [`tolerate_trouble`].
 const TOLERATION_SECONDS: i64 = 300;
 
 pub fn fill(pod: &mut Value, old: Option<&Value>) {
@@ -25,7 +26,11 @@ pub fn fill(pod: &mut Value, old: Option<&Value>) {
     }
     spec.fill("priority", 0);
     spec.fill("preemptionPolicy", "PreemptLowerPriority");
-    tolerate_trouble(spec);
+    add_tolerations(spec, |taint| {
+        let stored = old.map_or(&[][..], |old| old["spec"]["tolerations"].items());
+        let seconds = stored.iter().find(|toleration| toleration["key"] == taint).map(|it| &it["tolerationSeconds"]);
+        seconds.and_then(Value::as_i64).unwrap_or(TOLERATION_SECONDS)
+    });
     let host_network = spec["hostNetwork"] == true;
     for list in CONTAINER_LISTS {
         for container in spec.items_at(list) {
@@ -43,22 +48,27 @@ fn request_the_limits(resources: &mut Value) {
     }
 }
 
-fn tolerate_trouble(spec: &mut Value) {
+/// Has a new pod tolerate a node in trouble for this long, unless it says otherwise.
+pub fn tolerate_trouble(pod: &mut Value, seconds: i64) {
+    add_tolerations(pod.map_at("spec"), |_| seconds);
+}
+
+fn add_tolerations(spec: &mut Value, seconds_for: impl Fn(&str) -> i64) {
     for taint in TROUBLE_TAINTS {
         let covers = |toleration: &Value| {
             [taint, ""].contains(&toleration["key"].text()) && ["NoExecute", ""].contains(&toleration["effect"].text())
         };
         if !spec["tolerations"].items().iter().any(covers) {
             let toleration = json!({
-                "key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": TOLERATION_SECONDS,
+                "key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": seconds_for(taint),
             });
             spec.push_at("tolerations", toleration);
         }
     }
 }
 
-pub fn is_default_toleration(toleration: &Value) -> bool {
-    TROUBLE_TAINTS.contains(&toleration["key"].text()) && toleration["tolerationSeconds"] == TOLERATION_SECONDS
+pub fn is_trouble_taint(key: &str) -> bool {
+    TROUBLE_TAINTS.contains(&key)
 }
 
 pub fn initial_status(spec: &Value) -> Value {

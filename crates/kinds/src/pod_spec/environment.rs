@@ -92,11 +92,7 @@ fn check_bulk_source(source: &EnvFromSource, at: &Field) {
 
 fn check_key_reference(name: &str, key: &str, at: &Field) {
     at.child("name").spelled(name, names::check_dns_subdomain);
-    at.child("key").present_and_spelled(key, |key| {
-        let plain = key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-        let usable = plain && key.len() <= 253 && key != "." && !key.starts_with("..");
-        if usable { Ok(()) } else { Err("must be a file name of letters, digits, '-', '_' or '.'") }
-    });
+    at.child("key").present_and_spelled(key, crate::config_map::check_key);
 }
 
 pub fn check_field_reference(reference: &ObjectFieldSelector, supported: &[&str], at: &Field) {

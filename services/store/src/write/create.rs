@@ -1,7 +1,7 @@
 //! Creating an object.
 
 use muster_kinds::Kind;
-use muster_objects::well_known::NAMESPACES;
+use muster_objects::well_known::{NAMESPACES, PODS};
 use muster_objects::{ApiError, Cause, Key, names, time};
 use muster_proto::v1::CreateRequest;
 use serde_json::Value;
@@ -35,6 +35,9 @@ impl Context<'_> {
         set(metadata, "uid", uuid::Uuid::new_v4().to_string());
         set(metadata, "creationTimestamp", time::format(self.now));
         set(metadata, "generation", kind.has_generation.then_some(1));
+        if kind.resource == PODS {
+            muster_kinds::tolerate_trouble(&mut object, self.policy.toleration_seconds());
+        }
         warnings.extend(kind.prepare_create(&mut object).map_err(|causes| ApiError::invalid(kind.kind, name, causes))?);
         if self.get(kind, &address.key).is_some() {
             return Err(ApiError::already_exists(kind.resource, name));

@@ -3,6 +3,7 @@
 mod address;
 mod allocate;
 mod bulk;
+mod cover;
 mod create;
 mod decode;
 mod delete;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use muster_kinds::Kind;
+use muster_objects::well_known::CONFIG_MAPS;
 use muster_objects::{ApiError, Key, Reason};
 use muster_proto::v1::write::Operation;
 use muster_proto::v1::{Preconditions, Write, WriteOptions, WriteResult};
@@ -89,13 +91,8 @@ impl Draft {
 impl Context<'_> {
     pub fn decide(&mut self, write: Write) -> Result<Decision, ApiError> {
         let operation = write.operation.ok_or_else(|| ApiError::bad_request("the write has no operation"))?;
-        let max_bytes = match operation {
-            Operation::Create(_) | Operation::Update(_) | Operation::Patch(_) => MAX_OBJECT_BYTES,
-            Operation::Bind(_) | Operation::SetStatus(_) | Operation::SetOwner(_) => {
-                MAX_OBJECT_BYTES + STATUS_ROOM_BYTES
-            }
-            Operation::Delete(_) => MAX_OBJECT_BYTES + STATUS_ROOM_BYTES + DELETION_MARK_BYTES,
-        };
+        let is_document = matches!(operation, Operation::Create(_) | Operation::Update(_) | Operation::Patch(_));
+        let is_deletion = matches!(operation, Operation::Delete(_));
         let mut draft = match operation {
             Operation::Create(request) => self.create(request),
             Operation::Update(request) => self.update(request),
@@ -106,7 +103,15 @@ impl Context<'_> {
             Operation::SetOwner(request) => self.set_owner(request),
         }?;
         restrict::check(self.caller, &draft)?;
+        cover::guard(self.caller, &mut draft, is_document)?;
         self.allocate(&mut draft)?;
+        let max_bytes = match draft.address.kind.resource {
+            _ if is_deletion => MAX_OBJECT_BYTES + STATUS_ROOM_BYTES + DELETION_MARK_BYTES,
+            // It has no status, and base64 makes its binary data a third larger.
+            CONFIG_MAPS => MAX_OBJECT_BYTES + STATUS_ROOM_BYTES,
+            _ if is_document => MAX_OBJECT_BYTES,
+            _ => MAX_OBJECT_BYTES + STATUS_ROOM_BYTES,
+        };
         self.conclude(draft, max_bytes, Some(write.traceparent).filter(|parent| !parent.is_empty()).map(Arc::from))
     }
 

@@ -2,7 +2,9 @@
 
 use std::net::IpAddr;
 
-use muster_objects::well_known::{CLAIM_ANNOTATION, ENDPOINT_SLICES, ENDPOINTS, EVENTS, JOINED_AT_ANNOTATION, NODES};
+use muster_objects::well_known::{
+    CLAIM_ANNOTATION, ENDPOINT_SLICES, ENDPOINTS, EVENTS, JOINED_AT_ANNOTATION, NODES, PROVIDER_ANNOTATION,
+};
 use muster_objects::{ApiError, Cause};
 use muster_rpc::{Identity, Service};
 use serde_json::Value;
@@ -30,8 +32,8 @@ const RESERVED_DOMAINS: &[&str] = &["kubernetes.io", "k8s.io"];
 const SET_ONCE: &[(&str, &str)] = &[("spec", "taints"), ("spec", "podCIDRs"), ("spec", "unschedulable")];
 /// With these it could have its Node deleted, or keep it from being deleted.
 const NEVER_SET: &[(&str, &str)] = &[("metadata", "ownerReferences"), ("metadata", "finalizers")];
-/// These say which machine the Node is.
-const JOIN_ANNOTATIONS: &[&str] = &[CLAIM_ANNOTATION, JOINED_AT_ANNOTATION];
+/// These say which machine the Node is, and where it came from.
+const IDENTITY_ANNOTATIONS: &[&str] = &[CLAIM_ANNOTATION, JOINED_AT_ANNOTATION, PROVIDER_ANNOTATION];
 
 pub(super) fn check(caller: &Identity, draft: &Draft) -> Result<(), ApiError> {
     let (kind, name, new) = (draft.address.kind, &*draft.address.key.name, &draft.object);
@@ -65,7 +67,7 @@ fn node_refusal(new: &Value, old: Option<&Value>) -> Option<String> {
         return Some(format!("change {part}.{name}"));
     }
     let [before, after] = [old, new].map(|node| &node["metadata"]["annotations"]);
-    if let Some(key) = JOIN_ANNOTATIONS.iter().find(|key| before[key] != after[key]) {
+    if let Some(key) = IDENTITY_ANNOTATIONS.iter().find(|key| before[key] != after[key]) {
         return Some(format!("change the annotation {key:?}"));
     }
     let [old, new] = [old, new].map(|node| &node["metadata"]["labels"]);

@@ -272,6 +272,29 @@ fn the_largest_pod_is_still_bound_run_and_deleted() {
 }
 
 #[test]
+fn a_config_map_holds_a_mebibyte_and_an_immutable_one_keeps_it() {
+    let (mut bench, target) = (Bench::new(), Target::new(CONFIG_MAPS, "default", "a"));
+    let config = |data: Value, binary: &str| {
+        let metadata = json!({"name": "a"});
+        create(
+            CONFIG_MAPS,
+            &json!({"metadata": metadata, "immutable": true, "data": data, "binaryData": {"b": binary}}),
+        )
+    };
+    let mebibyte = "A".repeat(1024 * 1024 / 3 * 4) + "AA==";
+    for write in [config(json!({"c": "x"}), &mebibyte), config(json!({"b": ""}), ""), config(json!({"a/b": ""}), "")] {
+        assert_eq!(refused(&mut bench, write), Reason::Invalid);
+    }
+    assert_eq!(refused(&mut bench, config(json!({}), "not base64")), Reason::BadRequest);
+    assert_eq!(bench.write(config(json!({"empty": ""}), &mebibyte)).unwrap()["data"], json!({"empty": ""}));
+    for change in [json!({"immutable": false}), json!({"data": null}), json!({"binaryData": {"b": ""}})] {
+        assert_eq!(refused(&mut bench, patch(&target, &change)), Reason::Invalid);
+    }
+    bench.write(patch(&target, &json!({"metadata": {"labels": {"a": "b"}}}))).unwrap();
+    bench.write(delete(&target, None)).unwrap();
+}
+
+#[test]
 fn a_new_node_is_not_ready_whatever_it_claims() {
     let conditions = json!([{"type": "Ready", "status": "True"}, {"type": "Other", "status": "True"}]);
     let created =
