@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use muster_objects::{ApiError, Key};
 use tokio::time::{Instant, sleep};
 
-use crate::backend::{Backend, Entry, Head};
+use crate::backend::{Backend, Entry, Head, Refused};
 use crate::record::{Change, Record};
 use crate::state::{SharedState, State};
 
@@ -75,6 +75,7 @@ impl<B: Backend> Journal<B> {
                     break;
                 }
                 Ok(false) => return Err(self.superseded()),
+                Err(error) if error.is::<Refused>() => return Err(self.unavailable(&error)),
                 Err(error) => error,
             };
             tracing::warn!(error = format!("{error:#}"), "a commit's outcome is unknown");

@@ -47,6 +47,9 @@ pub struct Args {
     data_dir: Option<PathBuf>,
     #[command(flatten)]
     etcd: EtcdFlags,
+    /// Where other replicas on the same etcd reach this one [default: the address that it listens on]
+    #[arg(long, value_name = "HOST:PORT", value_parser = muster_rpc::flags::host_and_port)]
+    advertise_address: Option<String>,
     #[command(flatten)]
     policy: Policy,
 }

@@ -44,6 +44,18 @@ pub struct Entry {
     pub value: Option<Bytes>,
 }
 
+/// The error of a commit that certainly did not happen and never will. It holds a message for users.
+#[derive(Debug)]
+pub struct Refused(pub String);
+
+impl std::fmt::Display for Refused {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Refused {}
+
 pub trait Backend {
     /// Names it in a message, such as "etcd at 10.0.0.1:2379".
     fn describe(&self) -> String;
@@ -52,7 +64,8 @@ pub trait Backend {
     async fn head(&mut self) -> Result<Option<Head>>;
 
     /// Makes all of it durable at once if the head is `expected`, and otherwise does nothing and gives `false`. After
-    /// an error it may have happened, or may yet happen. The entries have distinct keys, and fit the limits above.
+    /// any error but [`Refused`] it may have happened, or may yet happen. The entries have distinct keys, and fit the
+    /// limits above.
     async fn commit(&mut self, expected: Option<Head>, next: Head, entries: Vec<Entry>) -> Result<bool>;
 
     /// Some of the keys after `after` with their values, in order. Empty at the end.
