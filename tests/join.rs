@@ -2,6 +2,9 @@
 
 #![cfg(test)]
 
+#[path = "join/servers.rs"]
+mod servers;
+
 use std::fs::{self, File};
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
@@ -139,6 +142,10 @@ impl Server {
         let words =
             [&["server", "--advertise-address=127.0.0.1", "--replication-controller-port=0"], &ports[..], flags];
         let output = machine.start(&words.concat(), "A token lasts").await;
+        Self::announced(machine, &output)
+    }
+
+    fn announced(machine: Machine, output: &str) -> Self {
         let printed: Vec<_> = output.split_once("muster join ").unwrap().1.split_whitespace().collect();
         Self { machine, url: printed[0].into(), token: printed[2].into() }
     }

@@ -1,6 +1,6 @@
 //! The flags that `muster up` and `muster server` share.
 
-use muster_node_controller::RangeFlags;
+use muster_node_controller::{RangeFlags, SourceFlags};
 use muster_rpc::authority::LifetimeFlag;
 use muster_store::EtcdFlags;
 
@@ -21,6 +21,8 @@ pub struct ControlPlaneFlags {
     pub lifetime: LifetimeFlag,
     #[command(flatten)]
     pub etcd: EtcdFlags,
+    #[command(flatten, next_help_heading = "Nodes from a list or a provider")]
+    pub sources: SourceFlags,
 }
 
 fn port_range(text: &str) -> Result<String, &'static str> {

@@ -212,6 +212,7 @@ fn configure_node_controller(controller: &mut Child, home: &Home, flags: &Contro
     controller.flag("--cluster-cidr", flags.ranges.cluster_cidr.to_string());
     controller.flag("--node-cidr-mask-size", flags.ranges.node_cidr_mask_size.to_string());
     controller.flag("--service-cluster-ip-range", flags.ranges.service_cluster_ip_range.to_string());
+    flags.sources.to_args().into_iter().for_each(|(flag, value)| controller.flag(flag, value));
     controller.flag("--ca-dir", ca_dir(&home.dir));
     controller.flag("--certificate-lifetime", lifetime.to_string());
 }
