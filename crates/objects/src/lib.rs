@@ -8,6 +8,7 @@ pub mod pod;
 pub mod quantity;
 pub mod resources;
 pub mod selector;
+pub mod slot;
 pub mod time;
 pub mod well_known;
 

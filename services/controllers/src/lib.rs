@@ -27,9 +27,9 @@ pub struct Args {
     /// The most events kept; beyond it, the oldest go early
     #[arg(long, value_name = "N", default_value_t = 10_000)]
     max_events: usize,
-    /// The gateway's address as pods reach it, which becomes the endpoint of the Service `kubernetes`
-    #[arg(long, value_name = "IP:PORT", value_parser = parse_endpoint)]
-    advertise_api: Option<SocketAddrV4>,
+    /// The gateways' addresses as pods reach them, which become the endpoints of the Service `kubernetes`
+    #[arg(long, value_name = "IP:PORT,...", value_delimiter = ',', value_parser = parse_endpoint)]
+    advertise_api: Vec<SocketAddrV4>,
 }
 
 fn parse_endpoint(text: &str) -> Result<SocketAddrV4, &'static str> {
@@ -45,7 +45,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let term = async |store: Store| {
         tokio::select! {
             never = muster_control::run(Collector::new(&store), &store) => never,
-            never = muster_control::run(EndpointsController::new(&store, args.advertise_api), &store) => never,
+            never = muster_control::run(EndpointsController::new(&store, &args.advertise_api), &store) => never,
             never = muster_control::run(EventSweeper::new(&store, retention), &store) => never,
         }
     };

@@ -10,6 +10,8 @@ mod replicas;
 mod service;
 mod set;
 
+use std::time::Duration;
+
 use muster_control::{Store, lead};
 use muster_proto::v1::replication_controller_service_server::ReplicationControllerServiceServer;
 use muster_rpc::{Service, ServiceFlags, StoreFlags};
@@ -22,6 +24,9 @@ pub struct Args {
     service: ServiceFlags,
     #[command(flatten)]
     store: StoreFlags,
+    /// The node controller's timeout. Pods whose template tolerates a lost node for longer get no spare
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
+    pod_eviction_timeout: Duration,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {

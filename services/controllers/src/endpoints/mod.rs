@@ -38,7 +38,7 @@ pub struct EndpointsController {
 }
 
 impl EndpointsController {
-    pub fn new(store: &Store, api: Option<SocketAddrV4>) -> Self {
+    pub fn new(store: &Store, api: &[SocketAddrV4]) -> Self {
         Self {
             store: store.clone(),
             world: World::new(api),

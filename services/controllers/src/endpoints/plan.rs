@@ -36,9 +36,10 @@ pub fn plan(world: &World, key: &Key) -> Vec<Write> {
     let is_api = (&*key.namespace, &*key.name) == (DEFAULT_NAMESPACE, API_SERVICE);
     let selected = service.and_then(|service| {
         let pods = world.selection.pods_of(key).filter_map(|pod| Some((pod, world.pods.get(pod)?.0.as_deref()?)));
-        let groups = match world.api.filter(|_| is_api) {
-            Some(api) => wanted::of_api(api),
-            None => service.selector().map(|_| wanted::of_pods(&key.name, service, pods))?,
+        let groups = if is_api && !world.api.is_empty() {
+            wanted::of_api(&world.api)
+        } else {
+            service.selector().map(|_| wanted::of_pods(&key.name, service, pods))?
         };
         Some(Source { kind: "Service", manager: SELECTED, metadata: &service.metadata, service, groups })
     });

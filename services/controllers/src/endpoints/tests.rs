@@ -246,13 +246,18 @@ fn labels_follow_the_service_and_nothing_is_created_for_one_that_is_being_delete
 
 #[test]
 fn the_api_has_endpoints_only_while_it_is_advertised() {
-    let mut bench = Bench { world: World::new("192.0.2.1:6443".parse().ok()), ..Bench::default() };
+    let gateways =
+        ["192.0.2.2:6443", "192.0.2.1:6443", "192.0.2.1:6443", "192.0.2.3:443"].map(|it| it.parse().unwrap());
+    let mut bench = Bench { world: World::new(&gateways), ..Bench::default() };
     bench.put(SERVICES, "kubernetes", service(Value::Null));
     bench.settle();
-    assert_eq!([bench.sliced("kubernetes"), bench.listed("kubernetes")], [["192.0.2.1:6443 true"]; 2]);
-    bench.world.api = None;
+    assert_eq!(
+        [bench.sliced("kubernetes"), bench.listed("kubernetes")],
+        [["192.0.2.1:6443 true", "192.0.2.2:6443 true", "192.0.2.3:443 true"]; 2]
+    );
+    bench.world.api.clear();
     bench.put(SERVICES, "kubernetes", json!({}));
-    assert_eq!((bench.settle(), bench.objects.len()), (2, 1));
+    assert_eq!((bench.settle(), bench.objects.len()), (3, 1));
 }
 
 #[test]

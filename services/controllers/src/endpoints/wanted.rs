@@ -1,6 +1,6 @@
 //! Where a Service should lead: to its pods, to the API, or wherever Endpoints written by hand say.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use muster_objects::Key;
@@ -51,9 +51,13 @@ fn resolve(ServicePort { port, target_port }: &ServicePort, pod: &Backend) -> Op
     Some(Port { port: number, ..port.clone() })
 }
 
-pub fn of_api(api: SocketAddrV4) -> Groups {
-    let port = Port { name: API_PORT_NAME.into(), port: api.port(), protocol: "TCP".into(), app_protocol: None };
-    Groups::from([([port].into(), vec![endpoint(*api.ip(), steady(true), Host::default())])])
+pub fn of_api(gateways: &BTreeSet<SocketAddrV4>) -> Groups {
+    let mut groups = Groups::new();
+    for api in gateways {
+        let port = Port { name: API_PORT_NAME.into(), port: api.port(), protocol: "TCP".into(), app_protocol: None };
+        groups.entry([port].into()).or_default().push(endpoint(*api.ip(), steady(true), Host::default()));
+    }
+    groups
 }
 
 pub fn of_endpoints(endpoints: &Endpoints) -> Groups {

@@ -17,7 +17,7 @@ const MAX_INGRESS: usize = 100;
 #[derive(Default)]
 pub struct World {
     /// Where the Service `kubernetes` leads.
-    pub api: Option<SocketAddrV4>,
+    pub api: BTreeSet<SocketAddrV4>,
     pub services: Cache<Service>,
     pub endpoints: Cache<Endpoints>,
     pub slices: Cache<Slice>,
@@ -31,8 +31,8 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(api: Option<SocketAddrV4>) -> Self {
-        Self { api, ..Self::default() }
+    pub fn new(api: &[SocketAddrV4]) -> Self {
+        Self { api: api.iter().copied().collect(), ..Self::default() }
     }
 
     pub fn see_services(&mut self, update: Update<Service>) -> Vec<Key> {
