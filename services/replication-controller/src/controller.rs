@@ -1,5 +1,7 @@
 //! Connects [`Replicas`] to the store for one term.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use muster_control::{Controller, Mirror, Outcome, Plan, Recorder, Store};
 use muster_objects::well_known::{PODS, REPLICATION_CONTROLLERS};
@@ -18,12 +20,18 @@ pub struct ReplicaController {
 }
 
 impl ReplicaController {
-    pub fn new(store: &Store) -> Self {
+    pub fn new(store: &Store, eviction_timeout: Duration) -> Self {
         Self {
             controllers: Mirror::new(store, Collection::all(REPLICATION_CONTROLLERS)),
             pods: Mirror::new(store, Collection::all(PODS)),
-            replicas: Replicas::new(fastrand::Rng::new()),
+            replicas: Replicas::new(fastrand::Rng::new(), eviction_timeout),
             recorder: Recorder::start(store, Service::ReplicationController.name(), ""),
+        }
+    }
+
+    fn record_events(&mut self) {
+        for event in self.replicas.take_events() {
+            self.recorder.record(event.subject, event.severity, event.reason, event.message);
         }
     }
 }
@@ -52,12 +60,13 @@ impl Controller for ReplicaController {
     }
 
     fn plan(&mut self, uid: &Uid, now: Timestamp) -> Plan {
-        self.replicas.plan(uid, &self.pods, now)
+        let plan = self.replicas.plan(uid, &self.pods, now);
+        self.record_events();
+        plan
     }
 
     fn applied(&mut self, uid: &Uid, _: &[Write], outcomes: &[Outcome]) {
-        for event in self.replicas.applied(uid, outcomes) {
-            self.recorder.record(event.subject, event.severity, event.reason, event.message);
-        }
+        self.replicas.applied(uid, outcomes);
+        self.record_events();
     }
 }

@@ -1,6 +1,8 @@
 //! Keeps each ReplicationController at its number of pods.
 
 mod controller;
+mod cover;
+mod exemption;
 mod message;
 mod pace;
 mod plan;
@@ -9,6 +11,8 @@ mod ranking;
 mod replicas;
 mod service;
 mod set;
+mod slot;
+mod steps;
 
 use std::time::Duration;
 
@@ -32,7 +36,9 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let (credentials, server) = args.service.open()?;
     let store = Store::connect(&credentials, &args.store)?;
-    let term = async |store: Store| muster_control::run(ReplicaController::new(&store), &store).await;
+    let term = async |store: Store| {
+        muster_control::run(ReplicaController::new(&store, args.pod_eviction_timeout), &store).await
+    };
     server
         .with(ReplicationControllerServiceServer::new(service::Api::new(store.clone())))
         .run_with(lead(&store, Service::ReplicationController.name(), term))

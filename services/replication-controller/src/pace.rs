@@ -1,4 +1,4 @@
-//! How fast one set may create pods, given how its last ones fared.
+//! How fast one set may create pods, given how its last ones fared, and how fast all sets together may create spares.
 
 use std::time::Duration;
 
@@ -11,6 +11,34 @@ use muster_proto::MAX_BATCH_WRITES;
 const REPLACEMENT: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(120) };
 /// Well above the longest delay, so that waiting it out does not start the count again.
 const FORGIVEN_AFTER: Duration = Duration::from_secs(600);
+
+/// Several full nodes are covered at once. A larger loss is spread out, to spare the nodes that are left.
+pub const SPARES_AT_ONCE: u32 = 500;
+const SPARE_INTERVAL: Duration = Duration::from_millis(10);
+/// Long enough that thousands of waiting sets cost little.
+pub const RATION_WAIT: Duration = Duration::from_millis(500);
+
+/// The spares that the whole cluster may still have.
+#[derive(Debug, Default)]
+pub struct Ration {
+    /// How long it takes, from `counted_at`, to be whole again.
+    debt: Duration,
+    counted_at: Timestamp,
+}
+
+impl Ration {
+    /// Grants as many as it can. A clock that was set back neither adds nor takes away.
+    pub fn take(&mut self, wanted: usize, now: Timestamp) -> usize {
+        let passed = now.duration_since(std::mem::replace(&mut self.counted_at, now));
+        self.debt = self.debt.saturating_sub(passed.try_into().unwrap_or_default());
+        let mut granted = 0;
+        while granted < wanted && self.debt < SPARE_INTERVAL * SPARES_AT_ONCE {
+            self.debt += SPARE_INTERVAL;
+            granted += 1;
+        }
+        granted
+    }
+}
 
 #[derive(Debug)]
 pub struct Pace {
@@ -73,6 +101,14 @@ impl Pace {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn spares_come_in_a_burst_and_then_at_a_steady_rate() {
+        let mut ration = Ration::default();
+        let asked = [(1000, 110), (1000, 900), (1001, 900), (5, 900), (6, 900), (5000, 900)];
+        let granted = asked.map(|(second, wanted)| ration.take(wanted, Timestamp::from_second(second).unwrap()));
+        assert_eq!(granted, [110, 390, 100, 0, 100, 500]);
+    }
 
     #[test]
     fn each_round_of_failures_doubles_the_wait_once() {

@@ -1,16 +1,19 @@
 //! The planner: from one set, its pods and the time to what should change.
 
 use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use muster_objects::Key;
 use muster_proto::{MAX_BATCH_WRITES, MAX_MESSAGE_BYTES};
 
+use crate::cover::{self, Cover};
 use crate::pace::Pace;
 use crate::pod::Pod;
 use crate::ranking::by_deletion_order;
 use crate::set::{Set, Status};
+use crate::slot::{Clock, Slot, slots};
 
 /// Enough finished pods to see what goes wrong with them.
 pub const FINISHED_KEPT: usize = 5;
@@ -23,11 +26,25 @@ pub struct Decision<'a> {
     pub release: Vec<Member<'a>>,
     pub create: usize,
     pub delete: Vec<Member<'a>>,
+    pub cover: Cover<'a>,
     /// Set if the stored one is out of date.
     pub status: Option<Status>,
-    /// Whether it has as many pods as it wants.
+    /// Whether it has as many slots as it wants.
     pub satisfied: bool,
     pub again_after: Option<Duration>,
+}
+
+impl Decision<'_> {
+    pub fn wake_within(&mut self, wait: Duration) {
+        self.again_after = Some(self.again_after.map_or(wait, |other| other.min(wait)));
+    }
+}
+
+/// What a set's plans carry over from one to the next.
+#[derive(Debug, Default)]
+pub struct Memory {
+    pub pace: Pace,
+    pub cover: cover::Memory,
 }
 
 /// `owned` are the pods that the set controls, and `strays` some adoptable ones, among them all that it selects.
@@ -35,18 +52,21 @@ pub fn decide<'a>(
     set: &Set,
     owned: impl Iterator<Item = Member<'a>>,
     strays: impl Iterator<Item = Member<'a>>,
-    pace: &Pace,
+    memory: &Memory,
+    eviction_timeout: Duration,
     now: Timestamp,
 ) -> Decision<'a> {
     let (selected, release): (Vec<_>, Vec<_>) =
         owned.filter(|(_, pod)| !pod.deleting).partition(|(_, pod)| set.selects(&pod.labels));
     let (active, finished): (Vec<_>, Vec<_>) = selected.into_iter().partition(|(_, pod)| pod.is_active());
-    let (mut status, next_available) = observe(set, &active, now);
-    let satisfied = set.metadata.is_deleting() || active.len() == set.spec.replicas;
+    let clock = Clock { now, min_ready: Duration::from_secs(set.spec.min_ready_seconds.try_into().unwrap_or(0)) };
+    let mut slots = slots(active);
+    let (mut status, next_available) = observe(set, &slots, clock);
+    let satisfied = set.metadata.is_deleting() || slots.len() == set.spec.replicas;
     let mut decision = Decision { satisfied, again_after: next_available, ..Decision::default() };
     if !satisfied {
         // The stored failure stands after an election, until the count is met or another refusal replaces it.
-        status.conditions.extend(pace.refusal.as_ref().or(set.status.failure()).cloned());
+        status.conditions.extend(memory.pace.refusal.as_ref().or(set.status.failure()).cloned());
     }
     decision.status = Some(status).filter(|status| !status.says_the_same(&set.status));
     if set.metadata.is_deleting() {
@@ -56,22 +76,48 @@ pub fn decide<'a>(
     decision.adopt = strays.filter(|(_, pod)| set.selects(&pod.labels)).collect();
     decision.release = release;
     // A change of owner may be refused. Until it is seen, the pod counts against creating and not towards deleting.
-    let changing_hands = decision.adopt.iter().chain(&decision.release).filter(|(_, pod)| pod.is_active()).count();
-    let missing = set.spec.replicas.saturating_sub(active.len() + changing_hands);
-    if missing > 0 {
-        match pace.allowance(now) {
-            Ok(burst) => decision.create = missing.min(burst).min(MAX_MESSAGE_BYTES / (set.template_bytes() + 1)),
-            Err(wait) => decision.again_after = Some(next_available.map_or(wait, |other| other.min(wait))),
-        }
-    }
-    if let Some(surplus @ 1..) = active.len().checked_sub(set.spec.replicas) {
-        decision.delete.extend(by_deletion_order(active, now).into_iter().take(surplus));
+    let changing_hands = decision.adopt.iter().chain(&decision.release).filter(|(_, pod)| pod.is_active());
+    let unsettled: HashSet<_> = changing_hands.map(|(_, pod)| pod.slot()).collect();
+    let missing = set.spec.replicas.saturating_sub(slots.len() + unsettled.len());
+    if let Some(surplus @ 1..) = slots.len().checked_sub(set.spec.replicas) {
+        sort_for_deletion(&mut slots, clock);
+        // A spare goes after the pod that it covers, which would otherwise get another if the deletes stopped halfway.
+        decision.delete.extend(slots.drain(..surplus).flat_map(|slot| slot.pods));
     }
     decision.delete.extend(beyond_the_newest(finished));
-    for list in [&mut decision.adopt, &mut decision.release, &mut decision.delete] {
+    slots.retain(|slot| !unsettled.contains(slot.id));
+    decision.cover = cover::decide(set, &slots, &memory.cover, eviction_timeout, clock);
+    decision.cover.again_after.into_iter().for_each(|wait| decision.wake_within(wait));
+    // Nobody else would, once it is released.
+    decision.cover.promote.extend(decision.release.iter().filter(|(_, pod)| pod.marks.is_spare()));
+
+    let room = MAX_MESSAGE_BYTES / (set.template_bytes() + 1);
+    let spares = allowed(decision.cover.wanted.len().min(room), &memory.cover.pace, now, &mut decision);
+    decision.cover.wanted.truncate(spares);
+    decision.create = allowed(missing.min(room - spares), &memory.pace, now, &mut decision);
+    for list in [&mut decision.adopt, &mut decision.release, &mut decision.delete, &mut decision.cover.promote] {
         list.truncate(MAX_BATCH_WRITES);
     }
+    decision.cover.dismiss.truncate(MAX_BATCH_WRITES);
     decision
+}
+
+/// How many of the wanted pods may be created now.
+fn allowed(wanted: usize, pace: &Pace, now: Timestamp, decision: &mut Decision<'_>) -> usize {
+    let allowance = pace.allowance(now);
+    if let (1.., Err(wait)) = (wanted, allowance) {
+        decision.wake_within(wait);
+    }
+    wanted.min(allowance.unwrap_or(0))
+}
+
+/// Slots with only lost pods, then covered ones, then the rest. Within each group, their best pods decide.
+fn sort_for_deletion(slots: &mut [Slot<'_>], clock: Clock) {
+    let ranked = by_deletion_order(slots.iter().filter_map(|slot| slot.best(clock)).collect(), clock.now);
+    let ranks: HashMap<_, _> = ranked.into_iter().enumerate().map(|(rank, (_, pod))| (pod.slot(), rank)).collect();
+    slots.sort_by_cached_key(|slot| {
+        (slot.present().next().is_some(), !slot.has_lost_pod(), ranks.get(slot.id).copied())
+    });
 }
 
 fn beyond_the_newest(mut finished: Vec<Member<'_>>) -> impl Iterator<Item = Member<'_>> {
@@ -80,23 +126,19 @@ fn beyond_the_newest(mut finished: Vec<Member<'_>>) -> impl Iterator<Item = Memb
 }
 
 /// The counts, and how long until the next ready pod becomes available.
-fn observe(set: &Set, active: &[Member<'_>], now: Timestamp) -> (Status, Option<Duration>) {
-    let mut status =
-        Status { replicas: active.len(), observed_generation: set.metadata.generation, ..Status::default() };
-    let (min_ready, mut next) = (SignedDuration::from_secs(set.spec.min_ready_seconds), None::<Duration>);
-    for (_, pod) in active {
-        status.fully_labeled_replicas += usize::from(pod.labels.includes(&set.spec.template.metadata.labels));
-        let Some(since) = pod.ready_since else { continue };
-        status.ready_replicas += 1;
-        let left = min_ready.saturating_sub(now.duration_since(since));
-        // Without a minimum, a kubelet's clock that runs ahead must not matter.
-        if min_ready.is_positive() && left.is_positive() {
-            next = Some(next.unwrap_or(Duration::MAX).min(left.unsigned_abs()));
-        } else {
-            status.available_replicas += 1;
-        }
-    }
-    (status, next)
+fn observe(set: &Set, slots: &[Slot<'_>], clock: Clock) -> (Status, Option<Duration>) {
+    let count =
+        |test: &dyn Fn(&Pod) -> bool| slots.iter().filter(|slot| slot.pods.iter().any(|(_, pod)| test(pod))).count();
+    let status = Status {
+        replicas: slots.len(),
+        fully_labeled_replicas: count(&|pod| pod.labels.includes(&set.spec.template.metadata.labels)),
+        ready_replicas: count(&|pod| pod.ready_since.is_some()),
+        available_replicas: count(&|pod| clock.is_available(pod)),
+        observed_generation: set.metadata.generation,
+        conditions: Vec::new(),
+    };
+    let waits = slots.iter().flat_map(|slot| &slot.pods).filter_map(|(_, pod)| clock.until_available(pod));
+    (status, waits.filter(|wait| !wait.is_zero()).min())
 }
 
 #[cfg(test)]
@@ -118,12 +160,13 @@ mod tests {
 
     fn decided<'a>(set: &Set, key: &'a Key, owned: &'a [Pod], strays: &'a [Pod]) -> Decision<'a> {
         let members = |pods: &'a [Pod]| pods.iter().map(move |pod| (key, pod));
-        decide(set, members(owned), members(strays), &Pace::default(), at(100))
+        decide(set, members(owned), members(strays), &Memory::default(), Duration::ZERO, at(100))
     }
 
     #[test]
     fn status_counts_only_the_pods_already_seen() {
-        let (key, pods) = (Key::new("n", "p"), vec![Pod::default(); 4]);
+        let (key, pods) =
+            (Key::new("n", "p"), ["a", "b", "c", "d"].map(|uid| Pod { uid: uid.into(), ..Pod::default() }));
         let decision = decided(&wanting(5), &key, &pods, &[]);
         assert_eq!((decision.create, decision.status.unwrap().replicas), (1, 4));
     }
@@ -137,7 +180,11 @@ mod tests {
     fn a_pod_is_available_once_it_has_been_ready_for_long_enough() {
         let (key, mut set) = (Key::new("n", "p"), wanting(3));
         set.spec.min_ready_seconds = 10;
-        let pods = [90, 93, 99].map(|second| Pod { ready_since: Some(at(second)), ..Pod::default() });
+        let pods = [90, 93, 99].map(|second| Pod {
+            uid: second.to_string().into(),
+            ready_since: Some(at(second)),
+            ..Pod::default()
+        });
         let decision = decided(&set, &key, &pods, &[]);
         let status = decision.status.unwrap();
         assert_eq!((status.ready_replicas, status.available_replicas), (3, 1));

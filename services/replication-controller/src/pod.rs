@@ -3,7 +3,11 @@
 use jiff::Timestamp;
 use muster_objects::Labels;
 use muster_objects::pod::Phase;
+use muster_objects::slot::SlotMarks;
+use muster_objects::well_known::NODE_LOST_CONDITION;
 use serde::Deserialize;
+
+use crate::exemption::Volume;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Stored")]
@@ -22,12 +26,20 @@ pub struct Pod {
     pub ready_since: Option<Timestamp>,
     /// Of the container that restarted most.
     pub restarts: i32,
+    /// Whether its node is lost, or back and not yet steady.
+    pub lost: bool,
+    pub marks: SlotMarks,
+    pub has_claim: bool,
 }
 
 impl Pod {
     /// Whether it counts as a replica.
     pub fn is_active(&self) -> bool {
         !self.deleting && !self.phase.is_finished()
+    }
+
+    pub fn slot(&self) -> &str {
+        self.marks.slot_of(&self.uid)
     }
 
     pub fn is_adoptable(&self) -> bool {
@@ -38,6 +50,7 @@ impl Pod {
     pub fn counts_like(&self, other: &Self) -> bool {
         (&self.controller, &self.labels, self.deleting, self.phase.is_finished(), self.ready_since)
             == (&other.controller, &other.labels, other.deleting, other.phase.is_finished(), other.ready_since)
+            && (&self.uid, self.lost, &self.marks) == (&other.uid, other.lost, &other.marks)
     }
 }
 
@@ -66,6 +79,8 @@ struct Metadata {
 struct Annotations {
     #[serde(rename = "controller.kubernetes.io/pod-deletion-cost")]
     deletion_cost: String,
+    #[serde(flatten)]
+    marks: SlotMarks,
 }
 
 #[derive(Default, Deserialize)]
@@ -79,6 +94,7 @@ struct Owner {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     node_name: Box<str>,
+    volumes: Vec<Volume>,
 }
 
 #[derive(Default, Deserialize)]
@@ -105,7 +121,8 @@ struct ContainerStatus {
 
 impl From<Stored> for Pod {
     fn from(Stored { metadata, spec, status }: Stored) -> Self {
-        let ready = status.conditions.iter().find(|each| each.r#type == "Ready" && each.status == "True");
+        let holding = |kind: &str| status.conditions.iter().find(|each| each.r#type == kind && each.status == "True");
+        let ready = holding("Ready");
         Self {
             uid: metadata.uid,
             version: metadata.resource_version.parse().unwrap_or(0),
@@ -118,6 +135,9 @@ impl From<Stored> for Pod {
             phase: status.phase,
             ready_since: ready.map(|ready| ready.last_transition_time.unwrap_or(metadata.creation_timestamp)),
             restarts: status.container_statuses.iter().map(|each| each.restart_count).max().unwrap_or(0),
+            lost: holding(NODE_LOST_CONDITION).is_some(),
+            marks: metadata.annotations.marks,
+            has_claim: spec.volumes.iter().any(Volume::is_claim),
         }
     }
 }

@@ -26,7 +26,7 @@ pub fn by_deletion_order<'a>(mut pods: Vec<Member<'a>>, now: Timestamp) -> Vec<M
     ranked.into_iter().map(|(_, member)| member).collect()
 }
 
-fn usefulness(pod: &Pod) -> impl Ord + Copy + use<> {
+pub fn usefulness(pod: &Pod) -> impl Ord + Copy + use<> {
     let progress = match pod.phase {
         Phase::Running => 2,
         Phase::Unknown => 1,

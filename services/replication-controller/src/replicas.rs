@@ -3,30 +3,26 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use muster_control::{Cache, Change, Index, Outcome, Plan, Severity, Subject, writes};
 use muster_objects::well_known::PODS;
-use muster_objects::{Condition, Key, Reason, names};
-use muster_proto::v1::Preconditions;
+use muster_objects::{ApiError, Condition, Key, Reason, names};
+use muster_proto::v1::{Preconditions, Write};
 
-use crate::pace::Pace;
-use crate::plan::{Member, decide};
+use crate::cover::Dismissal;
+use crate::pace::{RATION_WAIT, Ration};
+use crate::plan::{Decision, Member, Memory, decide};
 use crate::pod::Pod;
-use crate::set::{Kind, REPLICA_FAILURE, Set, Writer};
+use crate::set::{Kind, REPLICA_FAILURE, Set, Writer, promote};
+use crate::steps::{Event, Step, subject};
 
 /// A pod that finishes this young, or without being ready, has failed at once.
 const INFANCY: SignedDuration = SignedDuration::from_secs(30);
 
 /// Identifies a set of any kind.
 pub type Uid = Arc<str>;
-
-pub struct Event {
-    pub subject: Subject,
-    pub severity: Severity,
-    pub reason: &'static str,
-    pub message: String,
-}
 
 pub struct Replicas {
     sets: HashMap<Uid, Entry>,
@@ -37,21 +33,18 @@ pub struct Replicas {
     /// Adoptable pods, by the [`term`] of each of their labels.
     strays: Index<u64>,
     random: fastrand::Rng,
+    eviction_timeout: Duration,
+    ration: Ration,
+    events: Vec<Event>,
 }
 
 struct Entry {
     kind: &'static Kind,
     key: Key,
     set: Arc<Set>,
-    pace: Pace,
+    memory: Memory,
     /// The first writes of the plan under way.
     sent: Vec<Step>,
-}
-
-/// A write to the pod of this name.
-enum Step {
-    Create(String),
-    Delete(Arc<str>),
 }
 
 /// A hash will do, since whatever an index finds is checked against the selector.
@@ -71,9 +64,14 @@ fn stray_terms<'a>(key: &'a Key, pod: &'a Pod) -> impl Iterator<Item = u64> {
 }
 
 impl Replicas {
-    pub fn new(random: fastrand::Rng) -> Self {
-        let (selecting, owned, strays) = Default::default();
-        Self { sets: HashMap::new(), selecting, owned, strays, random }
+    pub fn new(random: fastrand::Rng, eviction_timeout: Duration) -> Self {
+        let (selecting, owned, strays, ration, events) = Default::default();
+        Self { sets: HashMap::new(), selecting, owned, strays, random, eviction_timeout, ration, events }
+    }
+
+    /// Those of the calls to [`Self::plan`] and [`Self::applied`] so far.
+    pub fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
     }
 
     pub fn set_changed(&mut self, kind: &'static Kind, Change { key, old, new }: Change<Set>) -> Option<Uid> {
@@ -87,11 +85,12 @@ impl Replicas {
         let entry = match before.filter(|(old_uid, _)| *old_uid == uid) {
             Some((_, mut entry)) => {
                 if entry.set.metadata.generation != set.metadata.generation {
-                    entry.pace.forgive();
+                    entry.memory.pace.forgive();
+                    entry.memory.cover.pace.forgive();
                 }
                 Entry { set, ..entry }
             }
-            None => Entry { kind, key, set, pace: Pace::default(), sent: Vec::new() },
+            None => Entry { kind, key, set, memory: Memory::default(), sent: Vec::new() },
         };
         self.sets.insert(uid.clone(), entry);
         Some(uid)
@@ -104,10 +103,13 @@ impl Replicas {
                 return;
             }
             let failed_at_once = old.is_active()
+                && !old.lost
                 && new.phase.is_finished()
                 && (old.ready_since.is_none() || now.duration_since(old.created) < INFANCY);
             if failed_at_once && let Some(entry) = new.controller.as_deref().and_then(|uid| self.sets.get_mut(uid)) {
-                entry.pace.pod_failed_at_once(now);
+                let Memory { pace, cover } = &mut entry.memory;
+                let pace = if old.marks.is_spare() { &mut cover.pace } else { pace };
+                pace.pod_failed_at_once(now);
             }
         }
         self.owned.follow(change, |pod| pod.controller.clone());
@@ -121,70 +123,105 @@ impl Replicas {
     }
 
     pub fn plan(&mut self, uid: &str, pods: &Cache<Pod>, now: Timestamp) -> Plan {
-        let Some(Entry { kind, key, set, pace, sent }) = self.sets.get_mut(uid) else { return Plan::default() };
+        let Some(Entry { kind, key, set, memory, sent }) = self.sets.get_mut(uid) else { return Plan::default() };
         let member = |pod| pods.get(pod).filter(|_| pod.namespace == key.namespace).map(|view| (pod, &**view));
-        let strays = self.strays.get(&set_term(key, set)).filter_map(member);
-        let decision = decide(set, self.owned.get(uid).filter_map(member), strays, pace, now);
+        let (owned, strays) =
+            (self.owned.get(uid).filter_map(member), self.strays.get(&set_term(key, set)).filter_map(member));
+        let mut decision = decide(set, owned, strays, memory, self.eviction_timeout, now);
+        let granted = self.ration.take(decision.cover.wanted.len(), now);
+        if granted < decision.cover.wanted.len() {
+            decision.cover.wanted.truncate(granted);
+            decision.wake_within(RATION_WAIT);
+        }
         if decision.satisfied {
-            pace.refusal = None;
+            memory.pace.refusal = None;
+        }
+        memory.cover.returns = std::mem::take(&mut decision.cover.returns);
+        let explained = std::mem::take(&mut memory.cover.explained);
+        for &(lost @ (_, pod), why) in &decision.cover.exempt {
+            memory.cover.explained.insert(pod.uid.clone());
+            if !explained.contains(&pod.uid) {
+                let message = format!("Its node is lost, and it gets no spare: {why}");
+                self.events.push(Event {
+                    subject: subject(lost),
+                    severity: Severity::Warning,
+                    reason: "NotCovered",
+                    message,
+                });
+            }
         }
 
-        let (writer, mut writes) = (Writer { kind, key, set }, Vec::new());
-        sent.clear();
-        for _ in 0..decision.create {
-            let name = names::generate(&writer.pod_prefix(), &mut self.random);
-            writes.push(writer.create(&name));
-            sent.push(Step::Create(name));
-        }
-        for (key, pod) in decision.delete {
-            writes.push(writes::delete(writes::target(PODS, key), Preconditions::uid(&pod.uid), None));
-            sent.push(Step::Delete(key.name.clone()));
-        }
-        // Ownership follows labels, so it may change only for the version whose labels were judged.
-        let as_seen = |(key, pod): Member<'_>| {
-            (writes::target(PODS, key), Preconditions { uid: pod.uid.to_string(), resource_version: pod.version })
-        };
-        writes.extend(
-            decision.adopt.into_iter().map(as_seen).map(|(pod, seen)| writes::adopt(pod, seen, writer.as_owner())),
-        );
-        writes.extend(decision.release.into_iter().map(as_seen).map(|(pod, seen)| writes::release(pod, seen, uid)));
+        let writer = Writer { kind, key, set };
+        let (steps, mut writes): (_, Vec<_>) = steps(&decision, &writer, &mut self.random).into_iter().unzip();
+        *sent = steps;
         writes.extend(decision.status.map(|status| writer.set_status(&status)));
         Plan { writes, again_after: decision.again_after }
     }
 
-    pub fn applied(&mut self, uid: &str, outcomes: &[Outcome]) -> Vec<Event> {
-        let Some(Entry { kind, key, set, pace, sent }) = self.sets.get_mut(uid) else { return Vec::new() };
+    pub fn applied(&mut self, uid: &str, outcomes: &[Outcome]) {
+        let Some(Entry { kind, key, set, memory, sent }) = self.sets.get_mut(uid) else { return };
         let subject = Subject { api_version: kind.api_version, ..Subject::new(kind.kind, key, uid) };
-        let (mut events, mut refusal) = (Vec::new(), None);
-        let mut record = |severity, reason, message| {
-            events.push(Event { subject: subject.clone(), severity, reason, message });
-        };
+        // With the random name in it, each attempt would change the status and so call for another.
+        let nameless =
+            |error: &ApiError, name: String| error.message.replace(&name, &Writer { kind, key, set }.pod_prefix());
+        let (mut refusal, mut cover_refusal) = (None, None);
         for (step, outcome) in std::mem::take(sent).into_iter().zip(outcomes) {
-            match (step, &outcome.result) {
-                (Step::Create(name), Ok(_)) => {
-                    pace.created();
-                    record(Severity::Normal, "SuccessfulCreate", format!("Created pod: {name}"));
+            let Err(error) = &outcome.result else {
+                match step {
+                    Step::Create { .. } => memory.pace.created(),
+                    Step::Cover { .. } => memory.cover.pace.created(),
+                    _ => {}
                 }
-                (Step::Delete(name), Ok(_)) => {
-                    record(Severity::Normal, "SuccessfulDelete", format!("Deleted pod: {name}"));
+                self.events.extend(step.events(&subject));
+                continue;
+            };
+            match step {
+                _ if matches!(error.reason, Reason::AlreadyExists | Reason::Conflict | Reason::NotLeader) => {}
+                Step::Create { name } => refusal = Some(("FailedCreate", "creating", nameless(error, name))),
+                Step::Cover { name, .. } => {
+                    cover_refusal = Some(("FailedCreate", "creating a spare", nameless(error, name)))
                 }
-                (_, Err(error))
-                    if matches!(error.reason, Reason::AlreadyExists | Reason::Conflict | Reason::NotLeader) => {}
-                (Step::Delete(_), Err(error)) if error.reason == Reason::NotFound => {}
-                (Step::Create(name), Err(error)) => {
-                    // With the random name in it, each attempt would change the status and so call for another.
-                    let message = error.message.replace(&name, &Writer { kind, key, set }.pod_prefix());
-                    refusal = Some(("FailedCreate", "creating", message));
+                Step::Delete { .. } | Step::Dismiss { .. } if error.reason != Reason::NotFound => {
+                    refusal = Some(("FailedDelete", "deleting", error.message.clone()));
                 }
-                (Step::Delete(_), Err(error)) => refusal = Some(("FailedDelete", "deleting", error.message.clone())),
+                _ => {}
             }
         }
-        if let Some((reason, doing, message)) = refusal {
-            record(Severity::Warning, reason, format!("Error {doing}: {message}"));
+        for (refusal, pace) in [(refusal, &mut memory.pace), (cover_refusal, &mut memory.cover.pace)] {
+            let Some((reason, doing, message)) = refusal else { continue };
             pace.refused(Condition::new(REPLICA_FAILURE, "True", reason, &message));
+            let message = format!("Error {doing}: {message}");
+            self.events.push(Event { subject: subject.clone(), severity: Severity::Warning, reason, message });
         }
-        events
     }
+}
+
+/// A decision's writes to pods. Spares go first, since traffic waits for them.
+fn steps(decision: &Decision<'_>, writer: &Writer<'_>, random: &mut fastrand::Rng) -> Vec<(Step, Write)> {
+    let (mut steps, prefix) = (Vec::new(), writer.pod_prefix());
+    for lost in decision.cover.wanted.iter().copied().map(Some).chain(std::iter::repeat_n(None, decision.create)) {
+        let name = names::generate(&prefix, random);
+        let write = writer.create(&name, lost);
+        steps.push(match lost {
+            Some(lost) => (Step::Cover { name, lost: subject(lost) }, write),
+            None => (Step::Create { name }, write),
+        });
+    }
+    let delete = |(key, pod): Member<'_>| writes::delete(writes::target(PODS, key), Preconditions::uid(&pod.uid), None);
+    steps.extend(decision.delete.iter().map(|&pod| (Step::Delete { pod: subject(pod) }, delete(pod))));
+    for &Dismissal { pod, kept, is_overdue } in &decision.cover.dismiss {
+        steps.push((Step::Dismiss { pod: subject(pod), kept: subject(kept), is_overdue }, delete(pod)));
+    }
+    // Ownership follows labels, so it may change only for the version whose labels were judged.
+    let as_seen = |&(key, pod): &Member<'_>| {
+        (writes::target(PODS, key), Preconditions { uid: pod.uid.to_string(), resource_version: pod.version })
+    };
+    let adoptions = decision.adopt.iter().map(as_seen).map(|(pod, seen)| writes::adopt(pod, seen, writer.as_owner()));
+    let releases =
+        decision.release.iter().map(as_seen).map(|(pod, seen)| writes::release(pod, seen, &writer.set.metadata.uid));
+    steps.extend(adoptions.chain(releases).map(|write| (Step::ChangeOwner, write)));
+    steps.extend(decision.cover.promote.iter().map(|&spare| (Step::Promote { spare: subject(spare) }, promote(spare))));
+    steps
 }
 
 #[cfg(test)]

@@ -1,12 +1,17 @@
 //! A set: a wanted number of pods from one template, whatever kind of object asks for them.
 
+use std::collections::BTreeMap;
+
 use muster_control::writes;
-use muster_objects::well_known::{PODS, REPLICATION_CONTROLLERS};
+use muster_objects::slot::SlotMarks;
+use muster_objects::well_known::{COVER_ANNOTATION, COVERS_ANNOTATION, PODS, REPLICATION_CONTROLLERS, SLOT_ANNOTATION};
 use muster_objects::{Condition, Key, Labels, Meta, OwnerReference, names};
 use muster_proto::v1::{Owner, Preconditions, Write};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_json::value::RawValue;
+
+use crate::plan::Member;
 
 pub const REPLICA_FAILURE: &str = "ReplicaFailure";
 
@@ -22,11 +27,34 @@ pub const REPLICATION_CONTROLLER: Kind =
     Kind { resource: REPLICATION_CONTROLLERS, api_version: "v1", kind: "ReplicationController" };
 
 #[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(from = "Stored")]
 pub struct Set {
     pub metadata: Meta,
+    pub refuses_cover: bool,
     pub spec: Spec,
     pub status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Stored {
+    metadata: Annotated,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Annotated {
+    annotations: SlotMarks,
+    #[serde(flatten)]
+    rest: Meta,
+}
+
+impl From<Stored> for Set {
+    fn from(Stored { metadata, spec, status }: Stored) -> Self {
+        Self { metadata: metadata.rest, refuses_cover: metadata.annotations.refuses_cover(), spec, status }
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -43,17 +71,22 @@ pub struct Spec {
 #[serde(default)]
 pub struct Template {
     pub metadata: TemplateMeta,
-    spec: Option<Box<RawValue>>,
+    pub spec: Option<Box<RawValue>>,
 }
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct TemplateMeta {
     pub labels: Labels,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    annotations: Option<Box<RawValue>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    annotations: Labels,
     finalizers: Option<Box<RawValue>>,
+}
+
+impl TemplateMeta {
+    pub fn refuses_cover(&self) -> bool {
+        SlotMarks { cover: self.annotations.get(COVER_ANNOTATION).map(Into::into), ..SlotMarks::default() }
+            .refuses_cover()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -75,7 +108,8 @@ impl Set {
     /// About how many bytes each of its pods takes.
     pub fn template_bytes(&self) -> usize {
         let Template { metadata, spec } = &self.spec.template;
-        [spec, &metadata.annotations, &metadata.finalizers].into_iter().flatten().map(|raw| raw.get().len()).sum()
+        let raw = [spec, &metadata.finalizers].into_iter().flatten().map(|raw| raw.get().len());
+        raw.chain(metadata.annotations.iter().map(|(name, value)| name.len() + value.len())).sum()
     }
 }
 
@@ -115,8 +149,11 @@ struct NewMeta<'a> {
     name: &'a str,
     generate_name: String,
     owner_references: [OwnerReference; 1],
-    #[serde(flatten)]
-    template: &'a TemplateMeta,
+    labels: &'a Labels,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    annotations: BTreeMap<&'a str, &'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    finalizers: Option<&'a RawValue>,
 }
 
 impl Writer<'_> {
@@ -126,7 +163,8 @@ impl Writer<'_> {
         format!("{}{}", self.key.name, if fits { "-" } else { "" })
     }
 
-    pub fn create(&self, name: &str) -> Write {
+    /// A new replica, or the spare of a lost pod.
+    pub fn create(&self, name: &str, lost: Option<Member<'_>>) -> Write {
         let template = &self.set.spec.template;
         let owner = OwnerReference {
             api_version: self.kind.api_version.into(),
@@ -136,8 +174,20 @@ impl Writer<'_> {
             controller: true,
             block_owner_deletion: true,
         };
-        let metadata =
-            NewMeta { name, generate_name: self.pod_prefix(), owner_references: [owner], template: &template.metadata };
+        // The store believes these two from this controller, so a template must not be able to set them.
+        let mut annotations: BTreeMap<_, _> = template.metadata.annotations.iter().collect();
+        annotations.retain(|name, _| ![COVERS_ANNOTATION, SLOT_ANNOTATION].contains(name));
+        if let Some((key, pod)) = lost {
+            annotations.extend([(COVERS_ANNOTATION, &*key.name), (SLOT_ANNOTATION, pod.slot())]);
+        }
+        let metadata = NewMeta {
+            name,
+            generate_name: self.pod_prefix(),
+            owner_references: [owner],
+            labels: &template.metadata.labels,
+            annotations,
+            finalizers: template.metadata.finalizers.as_deref(),
+        };
         writes::create(PODS, &self.key.namespace, &NewPod { metadata, spec: template.spec.as_deref() })
     }
 
@@ -165,6 +215,12 @@ impl Writer<'_> {
     }
 }
 
+/// Makes a spare an ordinary pod.
+pub fn promote((key, spare): Member<'_>) -> Write {
+    let patch = json!({"metadata": {"uid": spare.uid, "annotations": {COVERS_ANNOTATION: null}}});
+    writes::merge_patch(writes::target(PODS, key), &patch)
+}
+
 #[cfg(test)]
 mod tests {
     use muster_proto::v1::write::Operation;
@@ -173,14 +229,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pod_gets_every_field_of_the_template_but_not_its_name() {
+    fn a_pod_gets_every_field_of_the_template_but_not_its_name_or_a_slot() {
         let template = json!({
             "metadata": {"name": "x", "labels": {"a": "b"}, "annotations": {"c": "d"}, "finalizers": ["e/f"]},
             "spec": {"fromTheFuture": [1]},
         });
-        let set = json!({"metadata": {"uid": "u"}, "spec": {"template": template}}).to_string();
+        let mut set = json!({"metadata": {"uid": "u"}, "spec": {"template": template}});
+        for forged in [COVERS_ANNOTATION, SLOT_ANNOTATION] {
+            set["spec"]["template"]["metadata"]["annotations"][forged] = "x".into();
+        }
+        let set = set.to_string();
         let (set, key) = (serde_json::from_str(&set).unwrap(), Key::new("n", "web"));
-        let write = Writer { kind: &REPLICATION_CONTROLLER, key: &key, set: &set }.create("web-1");
+        let write = Writer { kind: &REPLICATION_CONTROLLER, key: &key, set: &set }.create("web-1", None);
         let Some(Operation::Create(create)) = write.operation else { panic!("no create") };
         let pod: Value = serde_json::from_slice(&create.json).unwrap();
         assert_eq!(pod["spec"], template["spec"]);

@@ -21,6 +21,7 @@ const FULL: i128 = 1_000_000;
 pub struct Usage {
     pub requests: Resources,
     pub ports: Vec<HostPort>,
+    pub lost_pods: usize,
     families: HashMap<Family, usize>,
 }
 
@@ -64,6 +65,7 @@ impl Cluster {
     pub fn add(&mut self, claim: &Claim) {
         self.edit(&claim.node, |Host { usage, .. }| {
             usage.requests.add(&claim.footprint.requests);
+            usage.lost_pods += usize::from(claim.is_lost);
             usage.ports.extend_from_slice(&claim.footprint.ports);
             if let Some(family) = claim.family {
                 *usage.families.entry(family).or_default() += 1;
@@ -74,6 +76,7 @@ impl Cluster {
     pub fn remove(&mut self, claim: &Claim) {
         self.edit(&claim.node, |Host { usage, .. }| {
             usage.requests.subtract(&claim.footprint.requests);
+            usage.lost_pods = usage.lost_pods.saturating_sub(usize::from(claim.is_lost));
             for port in &claim.footprint.ports {
                 if let Some(index) = usage.ports.iter().position(|taken| taken == port) {
                     usage.ports.swap_remove(index);

@@ -5,6 +5,7 @@ use std::fmt;
 
 use muster_objects::error::shortened;
 use muster_objects::resources::PODS;
+use muster_objects::well_known::UNREACHABLE_TAINT;
 
 use crate::cluster::Usage;
 use crate::node::Node;
@@ -18,6 +19,7 @@ const MAX_MESSAGE_BYTES: usize = 1000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Refusal<'a> {
     NotReady,
+    Lost,
     Cordoned,
     Tainted { key: &'a str, value: &'a str },
     NotSelected,
@@ -29,6 +31,7 @@ impl fmt::Display for Refusal<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::NotReady => out.write_str("node(s) were not ready"),
+            Self::Lost => out.write_str("node(s) were lost"),
             Self::Cordoned => out.write_str("node(s) were unschedulable"),
             Self::Tainted { key, value } => write!(out, "node(s) had untolerated taint {{{key}: {value}}}"),
             Self::NotSelected => out.write_str("node(s) didn't match Pod's node affinity/selector"),
@@ -48,10 +51,16 @@ pub struct Trial<'a> {
 }
 
 /// As in Kubernetes, a node's reason is that of the first filter to refuse it. Resources come last.
-const FILTERS: &[fn(Trial<'_>) -> Option<Refusal<'_>>] = &[readiness, cordon, taints, node_selector, host_ports];
+const FILTERS: &[fn(Trial<'_>) -> Option<Refusal<'_>>] = &[readiness, loss, cordon, taints, node_selector, host_ports];
 
 fn readiness(trial: Trial<'_>) -> Option<Refusal<'_>> {
     (!trial.node.ready).then_some(Refusal::NotReady)
+}
+
+/// No toleration helps a spare. The marks on pods count too, since news of the node may come later than they do.
+fn loss(Trial { demand, node, usage }: Trial<'_>) -> Option<Refusal<'_>> {
+    let is_lost = || usage.lost_pods > 0 || node.taints.iter().any(|taint| &*taint.key == UNREACHABLE_TAINT);
+    (demand.is_spare && is_lost()).then_some(Refusal::Lost)
 }
 
 fn cordon(Trial { demand, node, .. }: Trial<'_>) -> Option<Refusal<'_>> {

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use muster_objects::pod::{ContainerDemand, Phase, requests};
-use muster_objects::{Condition, Labels, Meta, Resources};
+use muster_objects::slot::SlotMarks;
+use muster_objects::well_known::NODE_LOST_CONDITION;
+use muster_objects::{Condition, Labels, OwnerReference, Resources};
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
@@ -28,8 +30,10 @@ pub enum Pod {
 pub struct Claim {
     pub node: Arc<str>,
     pub footprint: Footprint,
-    /// Unset while the pod is being deleted, since its replacement need not avoid it.
+    /// Unset while the pod is being deleted or is lost, since its replacement need not avoid it.
     pub family: Option<Family>,
+    /// Whether it is marked lost, and waits for its node's return.
+    pub is_lost: bool,
 }
 
 /// A hash of a controller's UID. A collision would only spread two families as one.
@@ -53,6 +57,7 @@ pub struct Demand {
     pub footprint: Footprint,
     pub node_selector: Labels,
     pub tolerations: Vec<Toleration>,
+    pub is_spare: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -88,7 +93,7 @@ impl Pod {
 
 impl Pending {
     pub fn claim_on(&self, node: Arc<str>) -> Claim {
-        Claim { node, footprint: self.demand.footprint.clone(), family: self.family }
+        Claim { node, footprint: self.demand.footprint.clone(), family: self.family, is_lost: false }
     }
 }
 
@@ -121,11 +126,23 @@ impl HostPort {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Stored<'a> {
-    metadata: Meta,
+    #[serde(borrow)]
+    metadata: Metadata<'a>,
     #[serde(borrow)]
     spec: Spec<'a>,
     #[serde(borrow)]
     status: Status<'a>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata<'a> {
+    uid: Box<str>,
+    resource_version: &'a str,
+    annotations: SlotMarks,
+    owner_references: Vec<OwnerReference>,
+    creation_timestamp: Timestamp,
+    deletion_timestamp: Option<Timestamp>,
 }
 
 #[derive(Default, Deserialize)]
@@ -187,22 +204,31 @@ impl Stored<'_> {
         if status.phase.is_finished() {
             return Ok(Pod::Ignored);
         }
-        let family = metadata.controller().filter(|_| !metadata.is_deleting()).map(|owner| {
+        let is_deleting = metadata.deletion_timestamp.is_some();
+        let marked = list(status.conditions.filter(|raw| !is_deleting && raw.get().contains(NODE_LOST_CONDITION)))?;
+        let is_lost = Condition::find(&marked, NODE_LOST_CONDITION).is_some_and(Condition::is_true);
+        let controller = metadata.owner_references.iter().find(|owner| owner.controller);
+        let family = controller.filter(|_| !is_deleting && !is_lost).map(|owner| {
             let mut hasher = DefaultHasher::new();
             owner.uid.hash(&mut hasher);
             hasher.finish()
         });
         if !spec.node_name.is_empty() {
-            return Ok(Pod::Placed(Claim { footprint: spec.footprint()?, node: spec.node_name.into(), family }));
+            return Ok(Pod::Placed(Claim {
+                footprint: spec.footprint()?,
+                node: spec.node_name.into(),
+                family,
+                is_lost,
+            }));
         }
         let is_foreign = spec.scheduler_name.as_deref().is_some_and(|name| name != SCHEDULER_NAME);
-        if is_foreign || metadata.is_deleting() || !spec.scheduling_gates.is_empty() {
+        if is_foreign || is_deleting || !spec.scheduling_gates.is_empty() {
             return Ok(Pod::Ignored);
         }
         let is_verdict = |it: &Condition| it.kind == POD_SCHEDULED && !it.is_true() && it.reason == UNSCHEDULABLE;
         Ok(Pod::Pending(Arc::new(Pending {
             uid: metadata.uid,
-            version: metadata.resource_version,
+            version: metadata.resource_version.parse().unwrap_or(0),
             priority: spec.priority,
             created: metadata.creation_timestamp,
             family,
@@ -211,6 +237,7 @@ impl Stored<'_> {
                 footprint: spec.footprint()?,
                 tolerations: list(spec.tolerations)?,
                 node_selector: spec.node_selector,
+                is_spare: metadata.annotations.is_spare(),
             }),
         })))
     }

@@ -9,11 +9,11 @@ use muster_objects::Key;
 
 use crate::pod::{Demand, Pending};
 
-/// A place in line: higher priorities first, then older pods.
-type Ticket = (Reverse<i32>, Timestamp, Key);
+/// A place in line: spares first, then higher priorities, then older pods.
+type Ticket = (Reverse<(bool, i32)>, Timestamp, Key);
 
 fn ticket(key: &Key, pod: &Pending) -> Ticket {
-    (Reverse(pod.priority), pod.created, key.clone())
+    (Reverse((pod.demand.is_spare, pod.priority)), pod.created, key.clone())
 }
 
 /// The parked pods of one demand leave in single file: the first is woken, and each that gets away wakes the next. So

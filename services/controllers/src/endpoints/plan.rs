@@ -39,7 +39,9 @@ pub fn plan(world: &World, key: &Key) -> Vec<Write> {
         let groups = if is_api && !world.api.is_empty() {
             wanted::of_api(&world.api)
         } else {
-            service.selector().map(|_| wanted::of_pods(&key.name, service, pods))?
+            let slices = world.own_slices.get(key).filter_map(|name| world.slices.get(name));
+            let stored = slices.flat_map(|slice| &slice.endpoints);
+            service.selector().map(|_| wanted::of_pods(&key.name, service, &pods.collect::<Vec<_>>(), stored))?
         };
         Some(Source { kind: "Service", manager: SELECTED, metadata: &service.metadata, service, groups })
     });

@@ -13,6 +13,8 @@ use super::packing::{MAX_ENDPOINTS, pack};
 use super::view::Endpoint;
 use super::*;
 
+mod lost;
+
 #[derive(Default)]
 struct Bench {
     world: World,

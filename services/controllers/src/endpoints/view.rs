@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 
 use muster_objects::network::check_endpoint_address;
 use muster_objects::pod::Phase;
+use muster_objects::well_known::NODE_LOST_CONDITION;
 use muster_objects::{Labels, Meta};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -201,6 +202,14 @@ pub struct Backend {
     pub named_ports: Box<[ContainerPort]>,
     pub is_ready: bool,
     pub is_deleting: bool,
+    pub is_lost: bool,
+}
+
+impl Backend {
+    /// A lost pod that is Ready has been heard from since.
+    pub fn is_silent(&self) -> bool {
+        self.is_lost && !self.is_ready
+    }
 }
 
 #[derive(Default, PartialEq, Deserialize)]
@@ -272,7 +281,11 @@ struct NodeAddress {
 
 impl Status {
     fn is_ready(&self) -> bool {
-        self.conditions.iter().any(|condition| (&*condition.r#type, &*condition.status) == ("Ready", "True"))
+        self.holds("Ready")
+    }
+
+    fn holds(&self, kind: &str) -> bool {
+        self.conditions.iter().any(|condition| (&*condition.r#type, &*condition.status) == (kind, "True"))
     }
 }
 
@@ -296,6 +309,7 @@ impl From<StoredPod> for Pod {
                 subdomain: spec.subdomain,
                 named_ports: ports.filter(|port| !port.name.is_empty()).collect(),
                 is_ready: status.is_ready(),
+                is_lost: status.holds(NODE_LOST_CONDITION),
                 is_deleting: metadata.deletion_timestamp.is_some(),
             })
         }))

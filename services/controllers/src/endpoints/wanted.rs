@@ -1,6 +1,6 @@
 //! Where a Service should lead: to its pods, to the API, or wherever Endpoints written by hand say.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use muster_objects::Key;
@@ -21,15 +21,18 @@ const MAX_LISTED: usize = 1000;
 /// Endpoints by their ports, which differ where pods give one name to different numbers.
 pub type Groups = BTreeMap<Box<[Port]>, Vec<Endpoint>>;
 
-pub fn of_pods<'a>(name: &str, service: &Service, pods: impl Iterator<Item = (&'a Key, &'a Backend)>) -> Groups {
-    let mut groups = Groups::new();
+/// `stored` are the endpoints in the Service's slices.
+pub fn of_pods<'a>(
+    name: &str,
+    service: &Service,
+    pods: &[(&Key, &Backend)],
+    stored: impl Iterator<Item = &'a Endpoint>,
+) -> Groups {
+    let (mut groups, held) = (Groups::new(), last_endpoints(service, pods, stored));
     for (key, pod) in pods {
         let ports = service.spec.ports.iter().filter_map(|port| resolve(port, pod)).collect();
-        let conditions = Conditions {
-            ready: service.spec.publish_not_ready_addresses || (pod.is_ready && !pod.is_deleting),
-            serving: pod.is_ready,
-            terminating: pod.is_deleting,
-        };
+        let conditions = held.get(&*pod.uid).copied().filter(|_| pod.is_silent() && !pod.is_deleting);
+        let conditions = conditions.unwrap_or_else(|| conditions_of(service, pod));
         let (namespace, uid) = ((*key.namespace).into(), pod.uid.clone());
         let host = Host {
             hostname: pod.hostname.clone().filter(|_| pod.subdomain.as_deref() == Some(name)),
@@ -39,6 +42,37 @@ pub fn of_pods<'a>(name: &str, service: &Service, pods: impl Iterator<Item = (&'
         groups.entry(ports).or_default().push(endpoint(pod.address, conditions, host));
     }
     groups
+}
+
+fn conditions_of(service: &Service, pod: &Backend) -> Conditions {
+    let is_published = service.spec.publish_not_ready_addresses && !pod.is_silent();
+    Conditions {
+        ready: is_published || (pod.is_ready && !pod.is_deleting),
+        serving: pod.is_ready,
+        terminating: pod.is_deleting,
+    }
+}
+
+/// By pod UID, the ready endpoints, if a lost pod's may stay because no other pod is ready: it may still be serving.
+/// The slices are the only record of which were ready, so this outlasts the controller.
+fn last_endpoints<'a>(
+    service: &Service,
+    pods: &[(&Key, &Backend)],
+    stored: impl Iterator<Item = &'a Endpoint>,
+) -> HashMap<&'a str, Conditions> {
+    let lost_nodes: HashSet<_> = pods.iter().filter(|(_, pod)| pod.is_silent()).map(|(_, pod)| &pod.node).collect();
+    let ports = &service.spec.ports;
+    let takes_over = |pod: &Backend| {
+        // A node's pods are marked one by one, and an unmarked one beside a marked one is about to follow.
+        (pod.is_lost || !lost_nodes.contains(&pod.node))
+            && conditions_of(service, pod).ready
+            && (ports.is_empty() || ports.iter().any(|port| resolve(port, pod).is_some()))
+    };
+    if lost_nodes.is_empty() || pods.iter().any(|(_, pod)| takes_over(pod)) {
+        return HashMap::new();
+    }
+    let ready = stored.filter(|endpoint| endpoint.conditions.ready);
+    ready.filter_map(|endpoint| Some((&*endpoint.host.target_ref.as_ref()?.uid, endpoint.conditions))).collect()
 }
 
 fn resolve(ServicePort { port, target_port }: &ServicePort, pod: &Backend) -> Option<Port> {

@@ -1,6 +1,6 @@
 //! The planner against a model of the store, through caches that lag behind it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use muster_control::Update;
 use muster_objects::pod::Phase;
@@ -15,6 +15,9 @@ use super::*;
 use crate::plan::FINISHED_KEPT;
 use crate::set::REPLICATION_CONTROLLER;
 
+mod spares;
+
+const EVICTION_TIMEOUT: Duration = Duration::from_secs(300);
 /// Two sets with one selector.
 const SETS: [&str; 2] = ["a", "b"];
 
@@ -35,7 +38,7 @@ struct Store {
 impl Store {
     fn put_pod(&mut self, key: Key, pod: Option<Pod>) {
         self.version += 1;
-        let pod = pod.map(|pod| Pod { version: self.version, ..pod });
+        let pod = pod.map(|pod| Pod { version: self.version, uid: format!("uid-{}", key.name).into(), ..pod });
         match &pod {
             Some(pod) => self.pods.insert(key.clone(), pod.clone()),
             None => self.pods.remove(&key),
@@ -50,8 +53,12 @@ impl Store {
         self.unseen.push_back((self.version, Logged::Set(Key::new("n", name), set.clone())));
     }
 
+    fn active<'a>(&'a self, owner: &'a str) -> impl Iterator<Item = &'a Pod> {
+        self.pods.values().filter(move |pod| pod.is_active() && pod.controller.as_deref() == Some(owner))
+    }
+
     fn count(&self, owner: &str) -> usize {
-        self.pods.values().filter(|pod| pod.is_active() && pod.controller.as_deref() == Some(owner)).count()
+        self.active(owner).map(Pod::slot).collect::<BTreeSet<_>>().len()
     }
 
     fn wanted(&self, owner: &str) -> usize {
@@ -72,10 +79,21 @@ impl Store {
             Operation::Create(create) => {
                 let name = serde_json::from_slice::<Value>(&create.json).unwrap()["metadata"]["name"].clone();
                 let key = Key::new("n", name.as_str().unwrap());
-                if self.full {
+                let pod: Pod = serde_json::from_slice(&create.json).unwrap();
+                if pod.marks.is_spare() {
+                    assert!(self.active(owner).all(|other| other.marks.covers != pod.marks.covers), "a second spare");
+                } else if self.full {
                     return Err(ApiError::forbidden(PODS, &key.name, "no room"));
                 }
-                self.put_pod(key, Some(serde_json::from_slice(&create.json).unwrap()));
+                let created = Timestamp::from_second(self.version as i64 / 8).unwrap();
+                self.put_pod(key, Some(Pod { created, ..pod }));
+            }
+            Operation::Patch(patch) => {
+                let (key, mut pod) = self.find(patch.target, Some(Preconditions::default()))?;
+                let promotion = json!({"metadata": {"uid": pod.uid, "annotations": {"muster.io/covers": null}}});
+                assert_eq!(serde_json::from_slice::<Value>(&patch.json).unwrap(), promotion);
+                pod.marks.covers = None;
+                self.put_pod(key, Some(pod));
             }
             Operation::Delete(delete) => self.put_pod(self.find(delete.target, delete.preconditions)?.0, None),
             Operation::SetOwner(change) => {
@@ -104,6 +122,8 @@ struct World {
     queued: Vec<Uid>,
     wrote: HashMap<Uid, u64>,
     now: Timestamp,
+    /// The most replicas that a set wanted before a change that the cache may not show yet.
+    most: usize,
 }
 
 fn web() -> Labels {
@@ -118,9 +138,9 @@ impl World {
             store.sets.insert(name, json!({"metadata": {"uid": name}, "spec": spec}));
             store.edit_set(name, |_| ());
         }
-        let (replicas, now) = (Replicas::new(fastrand::Rng::with_seed(1)), Timestamp::UNIX_EPOCH);
+        let (replicas, now) = (Replicas::new(fastrand::Rng::with_seed(1), EVICTION_TIMEOUT), Timestamp::UNIX_EPOCH);
         let (pods, sets, queued, wrote) = Default::default();
-        Self { store, replicas, pods, sets, seen: 0, queued, wrote, now }
+        Self { store, replicas, pods, sets, seen: 0, queued, wrote, now, most: 0 }
     }
 
     fn deliver(&mut self, count: usize) {
@@ -151,9 +171,9 @@ impl World {
         let plan = self.replicas.plan(name, &self.pods, self.now);
         let mut outcomes = Vec::new();
         for write in plan.writes {
-            let creates = matches!(write.operation, Some(Operation::Create(_)));
+            let creates = matches!(&write.operation, Some(Operation::Create(it)) if !String::from_utf8_lossy(&it.json).contains("muster.io/slot"));
             outcomes.push(Outcome { result: self.store.apply(name, write), catch_up_version: self.store.version });
-            assert!(!creates || self.store.count(name) <= self.store.wanted(name), "one too many");
+            assert!(!creates || self.store.count(name) <= self.most.max(self.store.wanted(name)), "one too many");
             self.wrote.insert(uid.clone(), self.store.version);
         }
         self.replicas.applied(name, &outcomes);

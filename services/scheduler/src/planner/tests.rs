@@ -118,6 +118,36 @@ fn cpu_of(pod: &Value) -> u32 {
     pod["spec"]["containers"][0]["resources"]["requests"]["cpu"].as_str().unwrap().parse().unwrap()
 }
 
+fn spare(pod: Value) -> Value {
+    with(pod, "metadata", "annotations", json!({"muster.io/covers": "lost"}))
+}
+
+#[test]
+fn a_spare_keeps_off_a_lost_node_whatever_it_tolerates() {
+    let taints = json!([{"key": "node.kubernetes.io/unreachable", "effect": "NoSchedule"}]);
+    let mut world = World::of([with(node(9), "spec", "taints", taints), node(9)]);
+    let marked = |status| {
+        let conditions = json!([{"type": "muster.io/NodeLost", "status": status}]);
+        with(with(asking(1), "spec", "nodeName", json!("n1")), "status", "conditions", conditions)
+    };
+    world.submit("lost", marked("True"));
+    let tolerant = with(asking(1), "spec", "tolerations", json!([{"operator": "Exists"}]));
+    assert_eq!(world.submit("spare", spare(tolerant.clone())), "0/2 nodes are available: 2 node(s) were lost.");
+    assert_eq!(world.submit("ordinary", tolerant), "n0");
+    world.submit("lost", marked("False"));
+    assert_eq!(world.fate("spare"), "n1");
+}
+
+#[test]
+fn a_spare_gets_the_last_room_before_pods_that_have_waited_longer() {
+    let mut world = World::of([node(0)]);
+    world.submit("early", asking(1));
+    world.submit("spare", spare(asking(1)));
+    world.put_node(0, Some(node(1)));
+    world.settle();
+    assert_eq!((world.fate("spare"), world.cpu_taken("n0")), ("n0", 1));
+}
+
 #[test]
 fn a_verdict_counts_the_nodes_for_each_reason() {
     let labelled = |node| with(node, "metadata", "labels", json!({"disk": "ssd"}));
