@@ -8,10 +8,12 @@ use jiff::Timestamp;
 use muster_control::Change;
 use muster_objects::well_known::NODES;
 use muster_objects::{ApiError, Labels, Reason};
-use muster_proto::v1::{NodeAddress, NodeStatus, Readiness};
+use muster_proto::v1::{NodeAddress, NodeStatus, Readiness, Silence};
 use tokio::sync::broadcast;
 
 use crate::fleet::Name;
+use crate::liveness::Verdict;
+use crate::status;
 use crate::views::Node;
 
 /// Each starts with a copy of the list of nodes.
@@ -102,7 +104,7 @@ pub fn not_leading() -> ApiError {
 }
 
 fn shown(node: &Node) -> impl PartialEq {
-    (&node.ready, &node.facts.capacity, &node.facts.allocatable, &node.facts.addresses)
+    (&node.ready, node.is_tainted_unreachable(), &node.facts.capacity, &node.facts.allocatable, &node.facts.addresses)
 }
 
 impl Entry {
@@ -113,6 +115,13 @@ impl Entry {
             "False" => Readiness::NotReady,
             _ => Readiness::Unknown,
         };
+        let silence = match status::verdict_in(&ready) {
+            None => Silence::Unspecified,
+            Some(Verdict::Pending | Verdict::Unwitnessed) => Silence::Unconfirmed,
+            Some(Verdict::Reachable) => Silence::Reachable,
+            Some(Verdict::Braked) => Silence::Braked,
+            Some(Verdict::Lost) => Silence::Confirmed,
+        };
         let time =
             |time: Timestamp| prost_types::Timestamp { seconds: time.as_second(), nanos: time.subsec_nanosecond() };
         let amounts = |amounts: &Labels| amounts.iter().map(|(name, amount)| (name.into(), amount.into())).collect();
@@ -120,6 +129,8 @@ impl Entry {
         NodeStatus {
             name: name.into(),
             readiness: readiness.into(),
+            silence: silence.into(),
+            lost: self.node.is_tainted_unreachable(),
             reason: ready.reason,
             message: ready.message,
             last_transition_time: ready.last_transition_time.map(time),

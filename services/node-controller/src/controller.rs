@@ -13,7 +13,7 @@ use tokio::time::{Instant, Sleep};
 
 use crate::board::Board;
 use crate::fleet::{Fleet, Name};
-use crate::liveness::Timing;
+use crate::liveness::{Testimony, Timing};
 use crate::prober::{Answer, Prober};
 use crate::views::{Node, Pod};
 
@@ -67,17 +67,31 @@ impl NodeController {
                 self.fleet.described(&name, *info);
                 true
             }
+            // It may have waited for as long as this process was paused.
+            Answer::Witness(..) if self.was_paused() => false,
+            Answer::Witness(question, testimony) => {
+                if testimony == Testimony::Reached {
+                    self.prober.redial(&question);
+                }
+                self.fleet.witnessed(&question, testimony)
+            }
         };
         Vec::from_iter(is_news.then_some(name))
     }
 
+    fn was_paused(&self) -> bool {
+        self.next_round.deadline().elapsed() > self.fleet.timing().silence / 2
+    }
+
     fn round(&mut self) -> Vec<Name> {
-        let (Timing { period, silence, .. }, now) = (self.fleet.timing(), Instant::now());
-        let was_paused = now.saturating_duration_since(self.next_round.deadline()) > silence / 2;
+        let afresh = std::mem::take(&mut self.is_first_round) || self.was_paused();
+        let Timing { period, silence, .. } = self.fleet.timing();
         // Counting from now gives every round its whole period, however late the last one was.
-        self.next_round.as_mut().reset(now + period);
+        self.next_round.as_mut().reset(Instant::now() + period);
         self.prober.probe_all(silence);
-        self.fleet.round(std::mem::take(&mut self.is_first_round) || was_paused)
+        let round = self.fleet.round(afresh);
+        round.questions.into_iter().for_each(|question| self.prober.ask(question, period));
+        round.concerned
     }
 }
 
@@ -107,6 +121,9 @@ impl Controller for NodeController {
     }
 
     fn plan(&mut self, name: &Name, now: Timestamp) -> Plan {
+        if self.was_paused() {
+            self.fleet.start_afresh();
+        }
         Plan { writes: self.fleet.plan(name, &self.pods, now), again_after: None }
     }
 

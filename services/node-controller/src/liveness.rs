@@ -1,98 +1,173 @@
-//! Which nodes are silent, for how long, and whether anything may be done about it.
+//! Which nodes are silent, which of them are lost, and whether anything may be done about it.
 //!
 //! Its clock advances by one period with each round of probes. So time in which this process did not run, and could
-//! not have heard an answer, counts against no node.
+//! not have heard an answer, counts against no node, and the wall clock plays no part.
 
-use std::collections::HashMap;
-use std::sync::Arc;
+mod inquiry;
+mod vigil;
+
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// For a node that has never been given a Ready condition, or that has no address.
-const FIRST_ANSWER: Duration = Duration::from_secs(60);
+pub use self::inquiry::{Question, Testimony};
+use self::vigil::Vigil;
+use crate::fleet::Name;
+
 /// Beyond this many nodes the period and the silence stretch in proportion, which caps the probes a second.
 const NODES_AT_FULL_PACE: usize = 1000;
 /// A fresh grace lasts this many silences, since connections may have to be made again first.
 const SILENCES_OF_GRACE: u32 = 2;
+/// The longest that a kubelet will try for.
+const LONGEST_WITNESS_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {
     pub period: Duration,
     pub silence: Duration,
+    /// For pods with no toleration that says how long they may be lost.
     pub eviction_timeout: Duration,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+impl Timing {
+    /// How long a witness tries. By default that is 1.25 s, which outlasts TCP's first repeat of a lost SYN.
+    fn witness_timeout(&self) -> Duration {
+        (self.silence * 5 / 8).min(LONGEST_WITNESS_TIMEOUT)
+    }
+
+    /// Witnesses are asked this long before a node is overdue, so that the two waits overlap.
+    fn head_start(&self) -> Duration {
+        self.witness_timeout() * 4 / 5
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
     /// Not heard from in this term, and not yet overdue.
     Awaited,
     Answering,
-    /// Unknown, but a brake or a grace protects its pods.
-    Silent,
-    /// Its pods are not ready.
+    Silent(Verdict),
+}
+
+/// What is known of a silent node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Witnesses are being asked, or a grace is running.
+    Pending,
+    Unwitnessed,
+    /// A witness gets through, so the fault is in the controller's link.
+    Reachable,
+    Braked,
     Lost,
-    /// Its pods are to be evicted.
-    Dead,
 }
 
-struct Vigil {
-    standing: Standing,
-    has_address: bool,
-    is_new: bool,
-    heard_at: Duration,
-    /// When its eviction timeout began.
-    silent_at: Duration,
+/// What should become of a node's unreachable taints and of the marks on its pods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Marks {
+    Set,
+    Keep,
+    Clear,
 }
 
-impl Vigil {
-    fn is_overdue(&self, clock: Duration, silence: Duration) -> bool {
-        let patience = if self.is_new || !self.has_address { FIRST_ANSWER.max(silence) } else { silence };
-        self.standing >= Standing::Silent || clock - self.heard_at >= patience
-    }
+/// What a lost node's evictions are timed by.
+#[derive(Clone, Copy, Debug)]
+pub struct Loss {
+    pub since: Duration,
+    /// When witnesses were asked, if they have only just answered.
+    pub confirmed_at: Option<Duration>,
 }
 
-pub struct Liveness {
+/// What a round leaves to be done.
+#[derive(Debug, Default)]
+pub struct Round {
+    /// The nodes that need a plan.
+    pub concerned: Vec<Name>,
+    pub questions: Vec<Question>,
+}
+
+/// The state of the whole cluster, by which each node is judged.
+#[derive(Clone, Copy)]
+struct Climate {
     timing: Timing,
-    nodes: HashMap<Arc<str>, Vigil>,
     clock: Duration,
     grace_until: Duration,
     /// More than half of the nodes are silent.
     braked: bool,
+    /// More than half missed their last probe. Without this, the first of many to fall silent would be lost.
+    doubtful: bool,
+}
+
+impl Climate {
+    fn in_grace(&self) -> bool {
+        self.clock < self.grace_until
+    }
+
+    fn may_touch_pods(&self) -> bool {
+        !self.in_grace() && !self.doubtful
+    }
+
+    fn next_round(&self) -> Duration {
+        self.clock + self.timing.period
+    }
+}
+
+pub struct Liveness {
+    configured: Timing,
+    climate: Climate,
+    nodes: BTreeMap<Name, Vigil>,
     /// No eviction timeout began before this.
     brake_lifted_at: Duration,
-    may_touch_pods: bool,
+    last_serial: u64,
 }
 
 impl Liveness {
     pub fn new(timing: Timing) -> Self {
-        let (nodes, clock, grace_until, brake_lifted_at) = Default::default();
-        Self { timing, nodes, clock, grace_until, braked: false, brake_lifted_at, may_touch_pods: false }
+        let (clock, grace_until, brake_lifted_at) = Default::default();
+        let climate = Climate { timing, clock, grace_until, braked: false, doubtful: true };
+        Self { configured: timing, climate, nodes: BTreeMap::new(), brake_lifted_at, last_serial: 0 }
     }
 
     /// The timing at the present number of nodes.
     pub fn timing(&self) -> Timing {
         let stretch = (self.nodes.len() as f64 / NODES_AT_FULL_PACE as f64).max(1.0);
         Timing {
-            period: self.timing.period.mul_f64(stretch),
-            silence: self.timing.silence.mul_f64(stretch),
-            ..self.timing
+            period: self.configured.period.mul_f64(stretch),
+            silence: self.configured.silence.mul_f64(stretch),
+            ..self.configured
         }
     }
 
     pub fn clock(&self) -> Duration {
-        self.clock
+        self.climate.clock
+    }
+
+    /// A wait that begins between two rounds is counted from the second, so that it is never cut short.
+    pub fn next_round(&self) -> Duration {
+        self.climate.next_round()
+    }
+
+    pub fn is_braked(&self) -> bool {
+        self.climate.braked
     }
 
     pub fn may_touch_pods(&self) -> bool {
-        self.may_touch_pods
+        self.climate.may_touch_pods()
     }
 
     pub fn standing(&self, name: &str) -> Standing {
-        self.nodes.get(name).map_or(Standing::Awaited, |vigil| vigil.standing)
+        self.nodes.get(name).map_or(Standing::Awaited, Vigil::standing)
     }
 
-    pub fn add(&mut self, name: Arc<str>, has_address: bool, is_new: bool) {
-        let (heard_at, silent_at) = (self.clock, self.clock);
-        self.nodes.insert(name, Vigil { standing: Standing::Awaited, has_address, is_new, heard_at, silent_at });
+    pub fn marks(&self, name: &str) -> Marks {
+        self.nodes.get(name).map_or(Marks::Keep, Vigil::marks)
+    }
+
+    pub fn loss(&self, name: &str) -> Option<Loss> {
+        let loss = self.nodes.get(name)?.loss(&self.climate)?;
+        Some(Loss { since: loss.since.max(self.brake_lifted_at), ..loss })
+    }
+
+    pub fn add(&mut self, name: Name, has_address: bool, is_new: bool) {
+        self.nodes.insert(name, Vigil::new(has_address, is_new, self.climate.clock));
     }
 
     pub fn remove(&mut self, name: &str) {
@@ -101,73 +176,71 @@ impl Liveness {
 
     pub fn address_changed(&mut self, name: &str, has_address: bool) {
         if let Some(vigil) = self.nodes.get_mut(name) {
-            (vigil.has_address, vigil.heard_at) = (has_address, self.clock);
+            vigil.address_changed(has_address, &self.climate);
         }
     }
 
-    /// Takes an answer, and says whether that changed the node's standing.
+    /// Takes an answer to a probe, and says whether the node needs a plan.
     pub fn heard(&mut self, name: &str) -> bool {
-        self.nodes.get_mut(name).is_some_and(|vigil| {
-            (vigil.heard_at, vigil.is_new) = (self.clock, false);
-            std::mem::replace(&mut vigil.standing, Standing::Answering) != Standing::Answering
-        })
+        self.nodes.get_mut(name).is_some_and(|vigil| vigil.heard(&self.climate))
     }
 
-    /// Starts a dead node's timeout again. Pods that name the node would otherwise be evicted as fast as they are
-    /// replaced.
-    pub fn evicted(&mut self, name: &str) {
-        if let Some(vigil) = self.nodes.get_mut(name).filter(|vigil| vigil.standing == Standing::Dead) {
-            (vigil.standing, vigil.silent_at) = (Standing::Lost, self.clock);
+    /// Takes a witness's answer, and says whether the node needs a plan.
+    pub fn witnessed(&mut self, question: &Question, testimony: Testimony) -> bool {
+        self.nodes.get_mut(&question.node).is_some_and(|vigil| vigil.witnessed(question, testimony, &self.climate))
+    }
+
+    /// Gives every node a fresh grace, and forgets what witnesses have said.
+    pub fn start_afresh(&mut self) {
+        self.climate.grace_until = self.climate.clock + self.climate.timing.silence * SILENCES_OF_GRACE;
+        self.nodes.values_mut().for_each(|vigil| vigil.start_afresh(&self.climate));
+    }
+
+    /// Advances the clock. `afresh` is for the first round of a term, and the first after a pause.
+    pub fn round(&mut self, afresh: bool) -> Round {
+        self.climate.timing = self.timing();
+        self.climate.clock = self.climate.next_round();
+        if self.take_census() || afresh {
+            self.start_afresh();
         }
-    }
-
-    /// Advances the clock, and gives the nodes whose standing changed. `afresh` is for the first round of a term, and
-    /// the first after a pause.
-    pub fn round(&mut self, afresh: bool) -> Vec<Arc<str>> {
-        let Timing { period, silence, eviction_timeout } = self.timing();
-        self.clock += period;
-        let clock = self.clock;
-        let (mut voters, mut silent, mut suspect) = (0, 0, 0);
-        for vigil in self.nodes.values().filter(|vigil| vigil.has_address) {
-            let is_overdue = vigil.is_overdue(clock, silence);
-            if is_overdue || !vigil.is_new {
-                voters += 1;
-                silent += usize::from(is_overdue);
-                suspect += usize::from(is_overdue || clock - vigil.heard_at > period * 3 / 2);
+        let (climate, mut round) = (self.climate, Round::default());
+        let mut witnesses = Vec::new();
+        if self.nodes.values().any(|vigil| vigil.needs_witnesses(&climate)) {
+            let able = self.nodes.iter().filter(|(_, vigil)| vigil.can_witness(&climate));
+            witnesses.extend(able.map(|(name, _)| name.clone()));
+        }
+        for (name, vigil) in &mut self.nodes {
+            if vigil.needs_witnesses(&climate) {
+                self.last_serial += 1;
+                let (serial, timeout) = (self.last_serial, climate.timing.witness_timeout());
+                let asked = vigil.inquire(serial, &witnesses, &climate).into_iter();
+                round.questions.extend(asked.map(|witness| Question { node: name.clone(), witness, serial, timeout }));
+            }
+            if vigil.judge(&climate) {
+                round.concerned.push(name.clone());
             }
         }
-        let was_braked = std::mem::replace(&mut self.braked, silent * 2 > voters);
-        if self.braked && !was_braked {
+        round
+    }
+
+    /// Sets the brake, and says whether it has just lifted.
+    fn take_census(&mut self) -> bool {
+        let (mut voters, mut silent, mut suspect) = (0, 0, 0);
+        for vigil in self.nodes.values().filter(|vigil| vigil.votes(&self.climate)) {
+            voters += 1;
+            silent += usize::from(vigil.is_overdue(&self.climate));
+            suspect += usize::from(vigil.is_suspect(&self.climate));
+        }
+        self.climate.doubtful = suspect * 2 > voters;
+        let was_braked = std::mem::replace(&mut self.climate.braked, silent * 2 > voters);
+        if self.climate.braked && !was_braked {
             tracing::warn!(silent, nodes = voters, "most nodes are silent, so no pod is touched");
         }
-        if was_braked && !self.braked {
+        let has_lifted = was_braked && !self.climate.braked;
+        if has_lifted {
             tracing::info!(silent, nodes = voters, "most nodes answer again");
-            self.brake_lifted_at = clock;
+            self.brake_lifted_at = self.climate.clock;
         }
-        if afresh || self.brake_lifted_at == clock {
-            self.grace_until = clock + silence * SILENCES_OF_GRACE;
-        }
-        let in_grace = clock < self.grace_until;
-        // Nodes that missed only their last probe count too, or the first of many to fall silent would lose its pods.
-        self.may_touch_pods = !in_grace && suspect * 2 <= voters;
-
-        let mut changed = Vec::new();
-        for (name, vigil) in self.nodes.iter_mut().filter(|(_, vigil)| vigil.is_overdue(clock, silence)) {
-            if vigil.standing < Standing::Silent {
-                if in_grace {
-                    continue;
-                }
-                vigil.silent_at = clock;
-            }
-            let standing = match clock - vigil.silent_at.max(self.brake_lifted_at) {
-                _ if !self.may_touch_pods => Standing::Silent,
-                waited if waited >= eviction_timeout => Standing::Dead,
-                _ => Standing::Lost,
-            };
-            if std::mem::replace(&mut vigil.standing, standing) != standing {
-                changed.push(name.clone());
-            }
-        }
-        changed
+        has_lifted
     }
 }

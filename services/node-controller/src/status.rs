@@ -11,6 +11,7 @@ use muster_objects::{Condition, Labels, Quantity, time};
 use muster_proto::v1::{GetNodeInfoResponse, Preconditions, ProbeResponse, Target, Write};
 use serde_json::{Map, json};
 
+use crate::liveness::Verdict;
 use crate::views::{Address, Facts, Node, READY};
 
 pub const NEVER_UPDATED: &str = "NodeStatusNeverUpdated";
@@ -19,6 +20,13 @@ pub const UNKNOWN: &str = "Unknown";
 /// Long enough for a restart of the store, after which every kubelet has been without it for a moment.
 const STORE_LINK_PATIENCE: Duration = Duration::from_secs(15);
 const MAX_MESSAGE_BYTES: usize = 1000;
+/// How the message of a silent node ends. None names a witness, or each try would cost a write.
+const VERDICTS: [(Verdict, &str); 4] = [
+    (Verdict::Unwitnessed, ". No other node has answered for it, so its pods are left alone"),
+    (Verdict::Reachable, ". Another node reaches it, so the fault is in the node controller's link to it"),
+    (Verdict::Braked, ". Most nodes are silent, so its pods are left alone"),
+    (Verdict::Lost, ". Other nodes cannot reach it either"),
+];
 
 /// The Ready condition of a node that gave this answer.
 pub fn readiness(answer: &ProbeResponse) -> Condition {
@@ -33,14 +41,22 @@ pub fn readiness(answer: &ProbeResponse) -> Condition {
 }
 
 /// The Ready condition of a node that does not answer.
-pub fn silence(node: &Node) -> Condition {
+pub fn silence(node: &Node, verdict: Verdict) -> Condition {
     let never = node.ready.as_ref().is_none_or(|ready| ready.reason == NEVER_UPDATED);
     let message = match node.kubelet {
         None => "The node has no kubelet address",
         Some(_) if never => "The kubelet has never answered",
         Some(_) => "The kubelet stopped answering",
     };
-    Condition::new(READY, UNKNOWN, if never { NEVER_UPDATED } else { "NodeStatusUnknown" }, message)
+    let ending = VERDICTS.iter().find(|(each, _)| *each == verdict && node.kubelet.is_some());
+    let message = [message, ending.map_or("", |(_, text)| text)].concat();
+    Condition::new(READY, UNKNOWN, if never { NEVER_UPDATED } else { "NodeStatusUnknown" }, &message)
+}
+
+/// The verdict that [`silence`] put in a Ready condition, in this term or an earlier one.
+pub fn verdict_in(ready: &Condition) -> Option<Verdict> {
+    let said = VERDICTS.iter().find(|(_, text)| ready.message.ends_with(text));
+    (ready.status == UNKNOWN).then(|| said.map_or(Verdict::Pending, |(verdict, _)| *verdict))
 }
 
 /// The usable part of a kubelet's facts. A capacity of zero is one that was not measured.
@@ -104,7 +120,7 @@ pub fn update(
             // The lists are written whole, and a user may be adding to them.
             preconditions.resource_version = node.version;
         }
-        if !facts.addresses.is_empty() && facts.addresses != stored.addresses {
+        if !node.is_provided && !facts.addresses.is_empty() && facts.addresses != stored.addresses {
             fields.insert("addresses".into(), json!(facts.addresses));
         }
         if let Some(port) = node.kubelet.map(|address| address.port()).filter(|port| Some(*port) != node.shown_port) {
@@ -147,6 +163,16 @@ mod tests {
         assert_eq!(status["capacity"], json!({"cpu": "2", "memory": "1Gi", "pods": "9", "example.com/gpu": "2"}));
         assert_eq!(status["allocatable"], json!({"cpu": "2", "memory": "0", "example.com/gpu": "2"}));
         assert_eq!(written(&status, &info), None);
+    }
+
+    #[test]
+    fn a_provider_s_addresses_outlast_the_kubelet_s() {
+        let addresses = vec![Address { r#type: "InternalIP".into(), address: "10.0.0.1".into() }];
+        let facts = Facts { addresses, ..Facts::default() };
+        let is_written = |is_provided| {
+            update("a", &Node { is_provided, ..Node::default() }, None, Some(&facts), Timestamp::UNIX_EPOCH).is_some()
+        };
+        assert!(is_written(false) && !is_written(true));
     }
 
     #[test]

@@ -1,12 +1,20 @@
 //! What the node controller needs to know of a stored node and of a pod.
 
+mod pod;
+
 use std::net::SocketAddr;
 
-use muster_objects::well_known::KUBELET_ADDRESS_ANNOTATION;
+use muster_objects::well_known::{KUBELET_ADDRESS_ANNOTATION, NOT_READY_TAINT, PROVIDER_ANNOTATION, UNREACHABLE_TAINT};
 use muster_objects::{Condition, Labels};
 use serde::{Deserialize, Serialize};
 
+pub use self::pod::Pod;
+
 pub const READY: &str = "Ready";
+pub const NO_SCHEDULE: &str = "NoSchedule";
+pub const NO_EXECUTE: &str = "NoExecute";
+/// The node controller sets and removes these, whoever wrote them.
+const HEALTH_TAINTS: [&str; 2] = [UNREACHABLE_TAINT, NOT_READY_TAINT];
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(from = "StoredNode")]
@@ -18,6 +26,20 @@ pub struct Node {
     pub shown_port: Option<u16>,
     pub ready: Option<Condition>,
     pub facts: Facts,
+    pub taints: Box<[Taint]>,
+    /// Its addresses come from a provider, and not from its kubelet.
+    pub is_provided: bool,
+}
+
+impl Node {
+    pub fn is_tainted_unreachable(&self) -> bool {
+        self.taints.iter().any(|taint| &*taint.key == UNREACHABLE_TAINT && &*taint.effect == NO_EXECUTE)
+    }
+
+    /// The NoExecute taints that users set.
+    pub fn evicting_taints(&self) -> impl Iterator<Item = &Taint> {
+        self.taints.iter().filter(|taint| &*taint.effect == NO_EXECUTE && !HEALTH_TAINTS.contains(&&*taint.key))
+    }
 }
 
 /// The parts of a node's status that its kubelet reports.
@@ -37,24 +59,35 @@ pub struct Address {
     pub address: String,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(from = "StoredPod")]
-pub struct Pod {
-    pub uid: Box<str>,
-    pub version: u64,
-    pub node: Option<Box<str>>,
-    pub ready: bool,
-    /// Set once it is being deleted.
-    pub grace_seconds: Option<i64>,
-    /// It tolerates an unreachable node without limit.
-    pub is_never_evicted: bool,
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Taint {
+    pub key: Box<str>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    pub value: Box<str>,
+    pub effect: Box<str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_added: Option<Box<str>>,
+}
+
+impl Taint {
+    pub fn says_the_same(&self, other: &Self) -> bool {
+        (&self.key, &self.value, &self.effect) == (&other.key, &other.value, &other.effect)
+    }
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct StoredNode {
     metadata: NodeMeta,
+    spec: NodeSpec,
     status: NodeStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NodeSpec {
+    taints: Box<[Taint]>,
 }
 
 #[derive(Default, Deserialize)]
@@ -77,7 +110,7 @@ struct NodeStatus {
 }
 
 impl From<StoredNode> for Node {
-    fn from(StoredNode { metadata, status }: StoredNode) -> Self {
+    fn from(StoredNode { metadata, spec, status }: StoredNode) -> Self {
         let texts = status.node_info.iter().filter_map(|(name, value)| Some((name.as_str(), value.as_str()?)));
         Self {
             uid: metadata.uid,
@@ -87,79 +120,14 @@ impl From<StoredNode> for Node {
                 .as_u64()
                 .and_then(|port| port.try_into().ok()),
             ready: status.conditions.into_iter().find(|condition| condition.kind == READY),
+            taints: spec.taints,
+            is_provided: metadata.annotations.get(PROVIDER_ANNOTATION).is_some(),
             facts: Facts {
                 capacity: status.capacity,
                 allocatable: status.allocatable,
                 addresses: status.addresses,
                 system: texts.filter(|(_, text)| !text.is_empty()).collect(),
             },
-        }
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct StoredPod {
-    metadata: PodMeta,
-    spec: PodSpec,
-    status: PodStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct PodMeta {
-    uid: Box<str>,
-    resource_version: String,
-    deletion_grace_period_seconds: Option<i64>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct PodSpec {
-    node_name: Option<Box<str>>,
-    tolerations: Vec<Toleration>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Toleration {
-    key: Box<str>,
-    value: Box<str>,
-    effect: Box<str>,
-    toleration_seconds: Option<i64>,
-}
-
-impl Toleration {
-    fn outlasts_an_unreachable_node(&self) -> bool {
-        ["", "node.kubernetes.io/unreachable"].contains(&&*self.key)
-            && ["", "NoExecute"].contains(&&*self.effect)
-            && self.value.is_empty()
-            && self.toleration_seconds.is_none()
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct PodStatus {
-    conditions: Vec<PodCondition>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct PodCondition {
-    r#type: String,
-    status: String,
-}
-
-impl From<StoredPod> for Pod {
-    fn from(StoredPod { metadata, spec, status }: StoredPod) -> Self {
-        Self {
-            uid: metadata.uid,
-            version: metadata.resource_version.parse().unwrap_or(0),
-            is_never_evicted: spec.tolerations.iter().any(Toleration::outlasts_an_unreachable_node),
-            node: spec.node_name.filter(|name| !name.is_empty()),
-            ready: status.conditions.iter().any(|each| each.r#type == READY && each.status == "True"),
-            grace_seconds: metadata.deletion_grace_period_seconds,
         }
     }
 }

@@ -1,204 +1,261 @@
-//! The fleet against a model of the store and the kubelets, round by round.
+//! The fleet against its [`World`].
 
-use muster_control::Update;
-use muster_proto::v1::write::Operation;
+use std::collections::BTreeSet;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::world::{GRACE, SILENCE, TIMEOUT, World};
 use super::*;
+use crate::liveness::Verdict;
+use crate::status;
 
-const TIMING: Timing = Timing {
-    period: Duration::from_millis(500),
-    silence: Duration::from_secs(2),
-    eviction_timeout: Duration::from_secs(10),
-};
-/// The same, in rounds.
-const SILENCE: usize = 4;
-const TIMEOUT: usize = 20;
-const ALL: [bool; 4] = [true; 4];
-const BUT_FIRST: [bool; 4] = [false, true, true, true];
+const UNREACHABLE: &str = "unreachable:NoSchedule unreachable:NoExecute";
+/// The most rounds from the end of a pod's time to its eviction: the wait for the next try, and that try.
+const LAST_TRY: usize = SILENCE + 3;
 
-/// Four nodes, named by number, each with a pod of the same name.
-struct World {
-    fleet: Fleet,
-    nodes: Cache<Node>,
-    pods: Cache<Pod>,
-    version: u64,
-    queued: Vec<Name>,
-    /// What was done to which pod.
-    touched: Vec<(&'static str, String)>,
+fn verdict(world: &World, name: &str) -> Option<Verdict> {
+    status::verdict_in(world.node(name).ready.as_ref()?)
 }
 
-impl World {
-    fn new() -> Self {
-        let (nodes, pods, version, queued, touched) = Default::default();
-        let mut world = Self { fleet: Fleet::new(TIMING), nodes, pods, version, queued, touched };
-        for name in ["0", "1", "2", "3"] {
-            world.put_node(
-                name,
-                Some(Node { kubelet: Some(([127, 0, 0, 1], 1).into()), shown_port: Some(1), ..Node::default() }),
-            );
-            world.start_pod(name, name);
-        }
-        world.run(1, ALL);
-        world
-    }
+/// Four nodes, of which the first has just been lost.
+fn with_a_loss() -> World {
+    let mut world = World::new(4);
+    assert_eq!(world.run(SILENCE, "fuuu"), "marked 0");
+    world
+}
 
-    fn put_node(&mut self, name: &str, node: Option<Node>) {
-        self.version += 1;
-        let (changes, version) = (vec![(Key::cluster_wide(name), node)], self.version);
-        self.fleet.node_changed(self.nodes.apply(Update::Changed { changes, version }).remove(0), version);
-        self.queued.push(name.into());
-    }
+fn tolerating(node: &str, toleration: Value) -> Value {
+    json!({"nodeName": node, "tolerations": [toleration]})
+}
 
-    fn put_pod(&mut self, name: &str, pod: Option<Pod>) {
-        self.version += 1;
-        let changes = vec![(Key::new("n", name), pod.map(|pod| Pod { version: self.version, ..pod }))];
-        let changes = self.pods.apply(Update::Changed { changes, version: self.version });
-        self.queued.extend(self.fleet.pod_changed(&changes[0]));
-    }
+#[test]
+fn a_silent_node_is_marked_at_once_and_evicted_late() {
+    for kubelets in ["fuuu", "kuuu", "fu"] {
+        let mut world = World::new(kubelets.len());
+        let settled = world.stored.version;
+        world.run(SILENCE - 1, kubelets);
+        assert_eq!(world.stored.version, settled);
+        assert_eq!(world.run(1, kubelets), "marked 0");
+        assert!(world.pod("0").is_marked && !world.pod("0").ready);
+        assert_eq!((world.reason("0"), &*world.taints("0")), ("NodeStatusUnknown", UNREACHABLE));
+        assert_eq!(verdict(&world, "0"), Some(Verdict::Lost));
 
-    fn start_pod(&mut self, name: &str, node: &str) {
-        self.put_pod(name, Some(Pod { uid: name.into(), node: Some(node.into()), ready: true, ..Pod::default() }));
-    }
-
-    fn apply(&mut self, write: Write) {
-        let pod = |world: &Self, name: &str| Pod::clone(world.pods.get(&Key::new("n", name)).unwrap());
-        match write.operation.unwrap() {
-            Operation::SetStatus(status) if status.target.as_ref().unwrap().resource == PODS => {
-                let name = status.target.unwrap().name;
-                self.put_pod(&name, Some(Pod { ready: false, ..pod(self, &name) }));
-                self.touched.push(("unready", name));
-            }
-            Operation::SetStatus(status) => {
-                let name = status.target.unwrap().name;
-                let ready = serde_json::from_slice::<Value>(&status.json).unwrap()["conditions"][0].take();
-                let node = Node::clone(self.nodes.get(&Key::cluster_wide(&name)).unwrap());
-                self.put_node(&name, Some(Node { ready: serde_json::from_value(ready).unwrap(), ..node }));
-            }
-            Operation::Delete(delete) => {
-                let (name, forced) = (delete.target.unwrap().name, delete.grace_period_seconds == Some(0));
-                self.put_pod(
-                    &name,
-                    (!forced).then(|| Pod { grace_seconds: Some(30), ready: false, ..pod(self, &name) }),
-                );
-                self.touched.push((if forced { "removed" } else { "evicted" }, name));
-            }
-            other => panic!("unexpected {other:?}"),
-        }
-    }
-
-    fn settle(&mut self) {
-        let limit = self.version + 100;
-        while let Some(name) = self.queued.pop() {
-            let writes = self.fleet.plan(&name, &self.pods, Timestamp::UNIX_EPOCH);
-            self.fleet.applied(&name, &vec![Outcome { result: Ok(0), catch_up_version: 0 }; writes.len()]);
-            writes.into_iter().for_each(|write| self.apply(write));
-            assert!(self.version < limit, "the plans never end");
-        }
-    }
-
-    fn round(&mut self, afresh: bool, answering: [bool; 4]) {
-        self.queued.extend(self.fleet.round(afresh));
-        self.settle();
-        for name in (0..4).filter(|index| answering[*index]).map(|index| Name::from(index.to_string())) {
-            self.fleet.described(&name, GetNodeInfoResponse::default());
-            if self.fleet.probed(&name, &ProbeResponse::default()) {
-                self.queued.push(name);
-            }
-        }
-        self.settle();
-    }
-
-    /// Says what these rounds did to pods.
-    fn run(&mut self, rounds: usize, answering: [bool; 4]) -> String {
-        (0..rounds).for_each(|_| self.round(false, answering));
-        self.touched.drain(..).map(|(what, pod)| format!("{what} {pod}")).collect::<Vec<_>>().join(", ")
-    }
-
-    fn reason(&self, name: &str) -> &str {
-        self.nodes.get(&Key::cluster_wide(name)).unwrap().ready.as_ref().map_or("", |ready| &ready.reason)
+        let marked = world.stored.version;
+        world.run(TIMEOUT, kubelets);
+        assert_eq!(world.stored.version, marked);
+        assert_eq!(world.run(LAST_TRY, kubelets), "evicted 0");
+        assert_eq!(world.run(1, &"u".repeat(kubelets.len())), "");
+        assert_eq!((world.reason("0"), &*world.taints("0")), ("KubeletReady", ""));
+        world.events.sort();
+        assert_eq!(world.events, ["Evicted", "NodeBack", "NodeLost", "NodeNotReady", "NodeReady"]);
     }
 }
 
 #[test]
-fn a_silent_node_goes_unknown_and_later_loses_its_pods() {
-    let mut world = World::new();
-    let settled = world.version;
-    world.run(SILENCE - 1, BUT_FIRST);
-    assert_eq!((world.version, world.reason("0")), (settled, "KubeletReady"));
-    assert_eq!((&*world.run(1, BUT_FIRST), world.reason("0")), ("unready 0", "NodeStatusUnknown"));
-    assert_eq!(world.run(TIMEOUT - 1, BUT_FIRST), "");
-    assert_eq!(world.run(1, BUT_FIRST), "evicted 0");
-    assert_eq!((&*world.run(1, ALL), world.reason("0")), ("", "KubeletReady"));
-}
-
-#[test]
-fn a_replacement_on_a_dead_node_gets_a_timeout_of_its_own() {
-    let mut world = World::new();
-    world.run(SILENCE + TIMEOUT, BUT_FIRST);
-    world.put_pod("next", Some(Pod { node: Some("0".into()), ..Pod::default() }));
-    assert_eq!(world.run(TIMEOUT - 1, BUT_FIRST), "");
-    assert_eq!(world.run(1, BUT_FIRST), "evicted next");
-}
-
-#[test]
-fn only_a_toleration_without_limit_keeps_a_pod_on_a_dead_node() {
-    let mut world = World::new();
-    let tolerations = [
-        ("always", serde_json::json!({"operator": "Exists"})),
-        ("briefly", serde_json::json!({"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300})),
-    ];
-    world.put_pod("0", None);
-    for (name, toleration) in tolerations {
-        let pod =
-            serde_json::json!({"metadata": {"uid": name}, "spec": {"nodeName": "0", "tolerations": [toleration]}});
-        world.put_pod(name, Some(serde_json::from_value(pod).unwrap()));
+fn no_pod_is_touched_unless_witnesses_answer_and_none_gets_through() {
+    use Verdict::*;
+    for (kubelets, expected) in
+        [("cuuu", Reachable), ("cbbu", Reachable), ("fmmm", Unwitnessed), ("f", Braked), ("ff", Braked)]
+    {
+        let mut world = World::new(kubelets.len());
+        assert_eq!(world.run(3 * TIMEOUT, kubelets), "", "{kubelets}");
+        assert_eq!((verdict(&world, "0"), &*world.taints("0")), (Some(expected), ""), "{kubelets}");
+        let settled = world.stored.version;
+        world.run(TIMEOUT, kubelets);
+        assert_eq!(world.stored.version, settled, "{kubelets}");
     }
-    assert_eq!(world.run(SILENCE + 3 * TIMEOUT, BUT_FIRST), "evicted briefly");
+}
+
+#[test]
+fn mute_witnesses_only_delay_the_word_of_one_that_answers() {
+    assert_eq!(World::new(4).run(SILENCE + 2, "fmmu"), "marked 0");
+}
+
+#[test]
+fn witnesses_take_turns_at_a_bounded_rate_and_one_that_gets_through_is_kept() {
+    let mut world = World::new(10);
+    world.run(10 * SILENCE, "fuuuuuuuuu");
+    assert_eq!(world.asked.len(), 10 * 3);
+    assert_eq!(world.asked.iter().map(|question| &question.witness).collect::<BTreeSet<_>>().len(), 9);
+
+    let mut world = World::new(10);
+    world.run(4 * SILENCE, "cbbbbbbbbu");
+    assert_eq!((&*world.run(3 * TIMEOUT, "cbbbbbbbbu"), verdict(&world, "0")), ("", Some(Verdict::Reachable)));
+}
+
+#[test]
+fn a_lost_node_is_spared_if_it_is_reached_or_unwitnessed_at_the_last_moment() {
+    for (kubelets, touched, taints) in [("cuuu", "cleared 0", ""), ("fmmm", "", UNREACHABLE)] {
+        let mut world = with_a_loss();
+        assert_eq!(world.run(TIMEOUT, "fuuu"), "");
+        assert_eq!((&*world.run(3 * TIMEOUT, kubelets), &*world.taints("0")), (touched, taints));
+    }
+}
+
+#[test]
+fn an_answer_from_before_the_node_returned_counts_for_nothing() {
+    let mut world = World::new(2);
+    world.run(2, "fu");
+    let question = world.asked[0].clone();
+    world.run(1, "uu");
+    world.run(SILENCE, "fm");
+    assert!(!world.fleet.witnessed(&question, Testimony::Unreachable));
+    assert_eq!(world.run(TIMEOUT, "fm"), "");
+}
+
+#[test]
+fn a_pod_that_comes_later_is_marked_and_gets_a_timeout_of_its_own() {
+    let mut world = with_a_loss();
+    assert_eq!(world.run(TIMEOUT + LAST_TRY, "fuuu"), "evicted 0");
+    world.put_pod("next", Some(json!({"spec": {"nodeName": "0"}})));
+    world.put_pod("done", Some(json!({"spec": {"nodeName": "0"}, "status": {"phase": "Succeeded"}})));
+    assert_eq!(world.run(TIMEOUT, "fuuu"), "marked next");
+    assert_eq!(world.run(LAST_TRY, "fuuu"), "evicted next");
+}
+
+#[test]
+fn each_pod_stays_for_as_long_as_it_tolerates_the_loss() {
+    let mut world = World::new(4);
+    let lasting = |seconds: i64| json!({"key": "node.kubernetes.io/unreachable", "tolerationSeconds": seconds});
+    for (name, seconds) in [("0", -1), ("long", 30), ("longest", i64::MAX)] {
+        world.start_pod(name, tolerating("0", lasting(seconds)));
+    }
+    world.start_pod("always", tolerating("0", json!({"operator": "Exists"})));
+    assert_eq!(world.run(SILENCE, "fuuu").matches("marked").count(), 4);
+    assert_eq!(world.run(LAST_TRY, "fuuu"), "evicted 0");
+    assert_eq!(world.run(60 - LAST_TRY, "fuuu"), "");
+    assert_eq!(world.run(LAST_TRY, "fuuu"), "evicted long");
+    assert_eq!(world.run(10 * TIMEOUT, "fuuu"), "");
+}
+
+#[test]
+fn a_no_execute_taint_evicts_by_toleration_while_it_lasts() {
+    let mut world = World::new(4);
+    let taint = json!([{"key": "repair", "value": "disk", "effect": "NoExecute"}]);
+    world.start_pod("brief", tolerating("0", json!({"key": "repair", "value": "disk", "tolerationSeconds": 5})));
+    world.start_pod("always", tolerating("0", json!({"key": "repair", "operator": "Exists"})));
+    world.start_pod("other", tolerating("0", json!({"key": "repair", "value": "fan"})));
+    world.set_taints("1", json!([{"key": "repair", "effect": "NoSchedule"}]));
+    world.set_taints("0", taint.clone());
+    assert_eq!(world.run(9, "uuuu"), "evicted 0, evicted other");
+    world.set_taints("0", json!([]));
+    assert_eq!(world.run(TIMEOUT, "uuuu"), "");
+    world.set_taints("0", taint);
+    assert_eq!(world.run(10, "uuuu"), "");
+    assert_eq!(world.run(1, "uuuu"), "evicted brief");
+    assert_eq!(world.run(TIMEOUT, "uuuu"), "");
+}
+
+#[test]
+fn a_taint_that_a_user_adds_meanwhile_is_kept() {
+    let mut world = with_a_loss();
+    world.fleet.probed("0", &ProbeResponse::default());
+    let stale = world.plan("0");
+    let mut taints = world.stored.nodes["0"]["spec"]["taints"].clone();
+    taints.as_array_mut().unwrap().push(json!({"key": "mine", "value": "a", "effect": "NoSchedule"}));
+    world.set_taints("0", taints);
+    stale.into_iter().for_each(|write| drop(world.apply(write)));
+    world.settle();
+    assert_eq!(
+        world.stored.nodes["0"]["spec"]["taints"],
+        json!([{"key": "mine", "value": "a", "effect": "NoSchedule"}])
+    );
+}
+
+#[test]
+fn a_node_that_answers_but_is_not_ready_is_tainted_and_keeps_its_pods() {
+    let mut world = World::new(4);
+    assert_eq!((&*world.run(3 * TIMEOUT, "suuu"), &*world.taints("0")), ("", "not-ready:NoSchedule"));
+    assert_eq!((&*world.run(1, "uuuu"), &*world.taints("0")), ("", ""));
 }
 
 #[test]
 fn a_kubelet_that_still_reaches_the_store_is_not_fought() {
-    let mut world = World::new();
-    assert_eq!(world.run(SILENCE, BUT_FIRST), "unready 0");
-    world.start_pod("0", "0");
-    assert_eq!(world.run(1, BUT_FIRST), "");
+    let mut world = with_a_loss();
+    world.make_ready("0");
+    assert_eq!(world.run(TIMEOUT, "fuuu"), "");
+}
+
+#[test]
+fn a_flapping_node_must_be_steady_for_longer_each_time_until_it_is_forgiven() {
+    let mut world = World::new(4);
+    for (seconds, rest) in [(0, 0), (5, 0), (10, 0), (20, 0), (30, 0), (30, 0), (30, 240), (0, 0)] {
+        assert_eq!(world.run(SILENCE, "fuuu"), "marked 0");
+        assert_eq!(world.run(2 * seconds, "uuuu"), "");
+        assert_eq!(world.run(1 + rest, "uuuu"), "cleared 0");
+    }
+}
+
+#[test]
+fn a_pod_that_serves_between_two_losses_is_made_unready_again_and_is_not_evicted() {
+    let mut world = with_a_loss();
+    world.run(1, "uuuu");
+    for _ in 0..5 {
+        assert_eq!(world.run(TIMEOUT, "fuuu"), "marked 0");
+        assert_eq!(world.run(1, "uuuu"), "");
+        world.make_ready("0");
+    }
+}
+
+#[test]
+fn a_new_leader_clears_or_completes_what_its_predecessor_left() {
+    let mut world = with_a_loss();
+    world.elect();
+    assert_eq!((&*world.run(1, "uuuu"), &*world.taints("0")), ("cleared 0", ""));
+
+    let mut world = with_a_loss();
+    world.run(TIMEOUT - 1, "fuuu");
+    world.elect();
+    let inherited = world.stored.version;
+    world.run(GRACE + TIMEOUT, "fuuu");
+    assert_eq!(world.stored.version, inherited);
+    assert_eq!(world.run(LAST_TRY, "fuuu"), "evicted 0");
 }
 
 #[test]
 fn nodes_that_fall_silent_a_moment_apart_keep_their_pods_until_well_after_the_others_return() {
-    let mut world = World::new();
-    assert_eq!(world.run(1, BUT_FIRST) + &world.run(1, [false, false, true, true]), "");
-    assert_eq!((&*world.run(5 * TIMEOUT, [false, false, false, true]), world.reason("2")), ("", "NodeStatusUnknown"));
-    assert_eq!(world.run(2 * SILENCE, BUT_FIRST), "");
-    assert_eq!(world.run(TIMEOUT - 2 * SILENCE, BUT_FIRST), "unready 0");
-    assert_eq!(world.run(2, BUT_FIRST), "evicted 0");
+    let mut world = World::new(4);
+    assert_eq!(world.run(1, "kuuu") + &world.run(1, "kkuu") + &world.run(5 * TIMEOUT, "kkku"), "");
+    assert_eq!(verdict(&world, "2"), Some(Verdict::Braked));
+    assert_eq!(world.run(GRACE, "kuuu"), "");
+    assert_eq!(world.run(TIMEOUT, "kuuu"), "marked 0");
+    assert_eq!(world.run(2 + LAST_TRY, "kuuu"), "evicted 0");
+}
+
+#[test]
+fn the_brake_keeps_marks_holds_every_eviction_and_restarts_the_timeout() {
+    let mut world = with_a_loss();
+    assert_eq!(world.run(SILENCE, "fffu"), "");
+    world.set_taints("3", json!([{"key": "repair", "effect": "NoExecute"}]));
+    assert_eq!((&*world.run(3 * TIMEOUT, "fffu"), &*world.taints("0")), ("", UNREACHABLE));
+    assert_eq!(world.run(TIMEOUT, "fuuu"), "evicted 3");
+    assert_eq!(world.run(2 + LAST_TRY, "fuuu"), "evicted 0");
 }
 
 #[test]
 fn a_pause_of_the_controller_gives_a_fresh_grace() {
-    let mut world = World::new();
-    world.run(SILENCE - 1, BUT_FIRST);
-    world.round(true, BUT_FIRST);
-    assert_eq!((&*world.run(2 * SILENCE - 1, BUT_FIRST), world.reason("0")), ("", "KubeletReady"));
-    assert_eq!(world.run(1, BUT_FIRST), "unready 0");
+    let mut world = World::new(4);
+    world.run(SILENCE - 1, "fuuu");
+    world.round(true, "fuuu");
+    assert_eq!((&*world.run(GRACE - 1, "fuuu"), world.reason("0")), ("", "KubeletReady"));
+    assert_eq!(world.run(1, "fuuu"), "marked 0");
 }
 
 #[test]
 fn new_nodes_get_a_minute_and_those_without_an_address_engage_no_brake() {
-    let mut world = World::new();
-    ["a", "b", "c", "d", "e"].into_iter().for_each(|name| world.put_node(name, Some(Node::default())));
-    assert_eq!((&*world.run(119, ALL), world.reason("a")), ("", ""));
-    assert_eq!((&*world.run(1, ALL), world.reason("a")), ("", "NodeStatusNeverUpdated"));
-    assert_eq!(world.run(SILENCE, BUT_FIRST), "unready 0");
+    let mut world = World::new(4);
+    ["a", "b", "c", "d", "e"].into_iter().for_each(|name| world.put_node(name, Some(json!({}))));
+    assert_eq!((&*world.run(119, "uuuu"), world.reason("a")), ("", ""));
+    assert_eq!((&*world.run(1, "uuuu"), world.reason("a")), ("", "NodeStatusNeverUpdated"));
+    assert_eq!(world.run(SILENCE, "fuuu"), "marked 0");
 }
 
 #[test]
 fn a_node_is_not_ready_before_its_facts_are_known() {
-    let mut world = World::new();
-    world.put_node("new", Some(Node::default()));
+    let mut world = World::new(4);
+    world.put_node("new", Some(json!({})));
     world.fleet.probed("new", &ProbeResponse::default());
     world.settle();
     assert_eq!(world.reason("new"), "");
@@ -206,42 +263,52 @@ fn a_node_is_not_ready_before_its_facts_are_known() {
 
 #[test]
 fn pods_go_at_once_with_their_node_and_after_a_grace_without_one() {
-    let mut world = World::new();
+    let mut world = World::new(4);
     world.put_node("0", None);
-    world.start_pod("later", "0");
-    world.settle();
-    assert_eq!(world.run(0, ALL), "removed 0");
-    assert_eq!(world.run(59, ALL), "");
-    world.start_pod("lost", "nowhere");
-    assert_eq!(world.run(1, ALL), "removed later");
-    assert_eq!(world.run(58, ALL), "");
-    assert_eq!(world.run(1, ALL), "removed lost");
+    world.start_pod("later", json!({"nodeName": "0"}));
+    assert_eq!(world.run(0, "uuuu"), "removed 0");
+    assert_eq!(world.run(59, "uuuu"), "");
+    world.start_pod("lost", json!({"nodeName": "nowhere"}));
+    assert_eq!(world.run(1, "uuuu"), "removed later");
+    assert_eq!(world.run(58, "uuuu"), "");
+    assert_eq!(world.run(1, "uuuu"), "removed lost");
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 128, ..ProptestConfig::default() })]
 
     #[test]
-    fn pods_are_touched_only_on_long_silent_nodes_while_half_answer(
-        spells in prop::collection::vec((prop::array::uniform4(prop::bool::weighted(0.6)), 1..30usize, 0..8u8), 1..12),
+    fn only_pods_on_long_unreachable_nodes_are_touched_and_all_is_undone_in_the_end(
+        spells in prop::collection::vec(("(u|u|u|f|k|[cms]){4}", 1..40usize, 0..10u8), 1..10),
     ) {
-        let (mut world, mut missed) = (World::new(), [0usize; 4]);
-        for (answering, rounds, pause) in spells {
+        let (mut world, mut missed, mut dead_at) = (World::new(4), [0usize; 4], [0usize; 4]);
+        let mut clock = 0;
+        for (kubelets, rounds, upset) in spells {
+            if upset == 1 {
+                world.elect();
+            }
             for round in 0..rounds {
-                let afresh = pause == 0 && round == 0;
-                world.round(afresh, answering);
-                for (what, pod) in world.touched.drain(..) {
-                    let least = if what == "evicted" { SILENCE + TIMEOUT } else { SILENCE };
-                    prop_assert!(missed[pod.parse::<usize>().unwrap()] + 1 >= least, "{what} {pod} after {missed:?}");
+                clock += 1;
+                let (afresh, states) = (upset == 0 && round == 0, kubelets.as_bytes());
+                dead_at = std::array::from_fn(|node| if b"fk".contains(&states[node]) { clock } else { dead_at[node] });
+                world.round(afresh, &kubelets);
+                for (what, pod) in world.touched.drain(..).filter(|(what, _)| *what != "cleared") {
+                    let node = pod.parse::<usize>().unwrap();
+                    let (least, staleness) = if what == "evicted" { (SILENCE + TIMEOUT, 5) } else { (SILENCE, 8) };
+                    prop_assert!(missed[node] + 1 >= least, "{what} {pod} after {missed:?}");
+                    prop_assert!(dead_at[node] > 0 && clock - dead_at[node] <= staleness, "{what} {pod}, though reachable");
                     prop_assert!(!afresh && missed.iter().filter(|count| **count > 0).count() <= 2);
                 }
-                missed = std::array::from_fn(|index| if answering[index] { 0 } else { missed[index] + 1 });
+                missed = std::array::from_fn(|node| if b"fkc".contains(&states[node]) { missed[node] + 1 } else { 0 });
             }
         }
-        world.run(1, ALL);
-        let settled = world.version;
-        world.run(2 * TIMEOUT, ALL);
-        prop_assert_eq!(world.version, settled);
-        prop_assert!(["0", "1", "2", "3"].iter().all(|name| world.reason(name) == "KubeletReady"));
+        world.run(61, "uuuu");
+        let settled = world.stored.version;
+        world.run(2 * TIMEOUT, "uuuu");
+        prop_assert_eq!(world.stored.version, settled);
+        for name in ["0", "1", "2", "3"] {
+            prop_assert_eq!((world.reason(name), &*world.taints(name)), ("KubeletReady", ""));
+            prop_assert!(!world.pod(name).is_marked || world.pod(name).grace_seconds.is_some());
+        }
     }
 }
