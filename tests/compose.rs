@@ -25,8 +25,8 @@ const BUILTIN: &str = "muster.local/builtin:1";
 #[tokio::test]
 #[ignore = "needs Docker"]
 async fn the_compose_cluster_works_grows_and_survives_being_taken_down() {
-    let mut project = Project::new(MUSTER);
-    project.up(&[]);
+    let mut project = Project::new();
+    project.up(&[]).unwrap();
     nodes_are_ready(&project, &NODES).await;
     only_the_checkouts_owner_can_read_the_credentials(&project);
     grpcurl_reaches_each_service(&project);
@@ -90,7 +90,7 @@ fn each_container_sees_only_its_own_keys(project: &Project) {
     let of_a_node = ["/var/lib/muster/pki/kubelet/tls.key", "/var/lib/muster/pki/proxy/tls.key"];
     expected.extend(NODES.map(|node| (node, of_a_node.to_vec())));
 
-    let (mut seen, shell) = (BTreeSet::new(), project.image("build-base"));
+    let (mut seen, shell) = (BTreeSet::new(), project.images.name("build-base"));
     for (service, files) in expected {
         let volumes = format!("--volumes-from={}:ro", project.container(service));
         let found = docker(&["run", "--rm", "--network=none", &volumes, &shell, "sh", "-c", HASH_KEYS]);
@@ -112,7 +112,8 @@ fn only_loopback_and_the_store_reach_inwards(project: &Project) {
     let a_node_reaches = |service: &str, port: &str| {
         let networks = project.inspect(service)["NetworkSettings"]["Networks"].take();
         let address = networks.as_object().unwrap().values().next().unwrap()["IPAddress"].as_str().unwrap();
-        project.try_compose(&["exec", "-T", "node-1", "nc", "-w", "2", address, port, "-e", "true"]).status.success()
+        let mut connect = project.command(&["exec", "-T", "node-1", "nc", "-w", "2", address, port, "-e", "true"]);
+        connect.output().unwrap().status.success()
     };
     assert!(a_node_reaches("scheduler", "7000") && !a_node_reaches("etcd", "2379"));
 }
@@ -132,7 +133,7 @@ fn back_end(node: &str) -> Value {
 
 /// The client's image, a busybox, arrives as an archive while the nodes run.
 async fn start_a_service_and_a_client(project: &Project) {
-    let (folder, busybox) = (project.path("busybox"), project.image("busybox"));
+    let (folder, busybox) = (project.path("busybox"), project.images.name("busybox"));
     fs::create_dir(&folder).unwrap();
     let pack = r#"mkdir bin tmp && cp "$(command -v busybox)" bin/ && ln -s busybox bin/sh &&
         tar -c bin tmp | docker import - "$0" && docker save -o ../.muster/compose/images/busybox.tar "$0""#;
@@ -188,7 +189,7 @@ async fn a_pod_reaches_the_api(project: &Project) {
     pod["spec"]["containers"][0]["env"] = json!([{"name": "KUBECONFIG", "value": "/home/kubeconfig"}]);
     pod["spec"]["containers"][0]["volumeMounts"] = mounts.clone();
     pod["spec"]["initContainers"] = json!([{
-        "name": "configure", "image": project.image("busybox"), "imagePullPolicy": "Never", "volumeMounts": mounts,
+        "name": "configure", "image": project.images.name("busybox"), "imagePullPolicy": "Never", "volumeMounts": mounts,
         "command": ["sh", "-c", r#"echo "$0" >/home/kubeconfig"#, kubeconfig],
     }]);
     project.create("pods", &pod).await;
@@ -199,7 +200,7 @@ async fn a_fourth_node_joins_by_token(project: &mut Project) {
     let token = project.compose(&["exec", "-T", "node-controller", "muster", "token", "--ca-dir=/ca"]);
     project.set("MUSTER_TOKEN", &token);
     project.set("COMPOSE_PROFILES", "node-4");
-    project.up(&["node-4"]);
+    project.up(&["node-4"]).unwrap();
     nodes_are_ready(project, &["node-1", "node-2", "node-3", "node-4"]).await;
 }
 
@@ -225,7 +226,7 @@ async fn down_and_up_keep_everything(project: &mut Project) {
     let traced = include_str!("../docker/jaeger.env").lines().filter_map(|line| line.split_once('='));
     traced.for_each(|(variable, value)| project.set(variable, value));
     project.set("COMPOSE_PROFILES", "node-4,jaeger");
-    project.up(&[]);
+    project.up(&[]).unwrap();
     assert_eq!(state(project).await, before);
     nodes_are_ready(project, &["node-1", "node-2", "node-3", "node-4"]).await;
 

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use muster_objects::names::check_dns_label;
 use muster_objects::network::{DEFAULT_SERVICE_RANGE, Ipv4Net, parse_range};
 use muster_rpc::credentials::Pems;
 use muster_rpc::{Authority, Certificate, Credentials, Identity, Service, files};
@@ -21,6 +22,9 @@ pub struct Args {
     /// Folder that gets ca/, join/token, and a folder of credentials named after each service
     #[arg(long, value_name = "DIR")]
     pki_dir: PathBuf,
+    /// Give each service one folder of credentials for each of these machines, inside its own
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = machine_name)]
+    machines: Vec<String>,
     /// User and group that the services run as
     #[arg(long, value_name = "ID", default_value_t = 65532)]
     service_user: u32,
@@ -30,12 +34,16 @@ pub struct Args {
     /// Give that folder and its parent to the owner of this file
     #[arg(long, value_name = "FILE")]
     owner_of: PathBuf,
-    /// The Kubernetes API's address, for the kubeconfig
-    #[arg(long, value_name = "URL")]
-    server: String,
+    /// The Kubernetes API's address, for the kubeconfig; may be repeated, once for each gateway
+    #[arg(long, value_name = "URL", required = true)]
+    server: Vec<String>,
     /// The store's range of Service addresses, whose first the gateway's certificate names
     #[arg(long, value_name = "CIDR", default_value = DEFAULT_SERVICE_RANGE, value_parser = parse_range)]
     service_cluster_ip_range: Ipv4Net,
+}
+
+fn machine_name(text: &str) -> Result<String, String> {
+    check_dns_label(text).map(|()| text.into()).map_err(|why| why.to_string())
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -43,9 +51,11 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 fn bootstrap(args: &Args, now: SystemTime) -> Result<()> {
-    let port = args.server.parse().ok().filter(|url: &http::Uri| url.scheme_str() == Some("https"));
-    let port = port.and_then(|url| url.port_u16()).filter(|port| *port != 0);
-    ensure!(port.is_some(), "--server: {:?} is not https://HOST:PORT with a fixed port", args.server);
+    for server in &args.server {
+        let port = server.parse().ok().filter(|url: &http::Uri| url.scheme_str() == Some("https"));
+        let port = port.and_then(|url| url.port_u16()).filter(|port| *port != 0);
+        ensure!(port.is_some(), "--server: {server:?} is not https://HOST:PORT with a fixed port");
+    }
     let owner = fs::metadata(&args.owner_of);
     let owner = owner.with_context(|| format!("--owner-of: cannot read {}", args.owner_of.display()))?;
     let services = Owner { user: args.service_user, group: args.service_user };
@@ -54,8 +64,12 @@ fn bootstrap(args: &Args, now: SystemTime) -> Result<()> {
     let issuer = Issuer::open(&ca_dir, now)?;
     for service in Service::ALL {
         let folder = args.pki_dir.join(service.name());
-        issuer.provide(&folder, &service.identity(), &hosts(*service, args.service_cluster_ip_range))?;
-        services.take_with_contents(&folder)?;
+        let replicas: Vec<_> = args.machines.iter().map(|machine| folder.join(machine)).collect();
+        for own in if replicas.is_empty() { std::slice::from_ref(&folder) } else { &replicas } {
+            issuer.provide(own, &service.identity(), &hosts(*service, args.service_cluster_ip_range))?;
+            services.take_with_contents(own)?;
+        }
+        services.take(&folder)?;
     }
 
     let token = muster_node_controller::join_token(&ca_dir, TOKEN_LIFETIME)?;
@@ -64,7 +78,7 @@ fn bootstrap(args: &Args, now: SystemTime) -> Result<()> {
     services.take_with_contents(&ca_dir)?;
 
     let admin = issuer.provide(&args.client_dir, &Identity::administrator(), &[])?;
-    let kubeconfig = muster_client::kubeconfig_text(&args.server, &admin.ca, &admin.certificate, &admin.key);
+    let kubeconfig = muster_client::failover_kubeconfig_text(&args.server, &admin.ca, &admin.certificate, &admin.key);
     files::replace(&args.client_dir.join("kubeconfig"), kubeconfig.as_bytes())?;
     files::create_private_dir(&args.client_dir.join("images"))?;
     // Docker makes the missing folders of a bind mount as root, and `muster up` needs to write in the parent too.

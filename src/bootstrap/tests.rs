@@ -19,7 +19,8 @@ impl Fixture {
             service_user: rustix::process::getuid().as_raw(),
             client_dir: folder.path().join(".muster/compose"),
             owner_of: folder.path().into(),
-            server: "https://127.0.0.1:7443".into(),
+            machines: Vec::new(),
+            server: vec!["https://127.0.0.1:7443".into()],
             service_cluster_ip_range: parse_range(DEFAULT_SERVICE_RANGE).unwrap(),
         };
         bootstrap(&args, SystemTime::now()).unwrap();
@@ -64,14 +65,24 @@ fn only_credentials_that_would_not_work_are_replaced() {
 }
 
 #[test]
+fn each_machines_replica_has_a_key_of_its_own() {
+    let Fixture { mut args, _folder } = Fixture::started();
+    args.machines = vec!["a".into(), "b".into()];
+    bootstrap(&args, SystemTime::now()).unwrap();
+    let [a, b] = ["store/a", "store/b"].map(|folder| Pems::load(&args.pki_dir.join(folder)).unwrap());
+    assert!(a.ca == b.ca && a.key != b.key);
+    assert!(machine_name("../a").is_err());
+}
+
+#[test]
 fn the_kubeconfig_follows_the_port_and_is_private() {
     let Fixture { mut args, _folder } = Fixture::started();
-    args.server = "https://127.0.0.1:9443".into();
+    args.server = vec!["https://127.0.0.1:9443".into()];
     bootstrap(&args, SystemTime::now()).unwrap();
-    assert!(fs::read_to_string(args.client_dir.join("kubeconfig")).unwrap().contains(&args.server));
+    assert!(fs::read_to_string(args.client_dir.join("kubeconfig")).unwrap().contains(&args.server[0]));
     for name in ["", "kubeconfig", KEY_FILE] {
         assert_eq!(fs::metadata(args.client_dir.join(name)).unwrap().mode() & 0o077, 0, "{name}");
     }
-    args.server = "https://127.0.0.1:0".into();
+    args.server.push("https://127.0.0.1:0".into());
     assert!(bootstrap(&args, SystemTime::now()).unwrap_err().to_string().starts_with("--server: "));
 }

@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+use xtask::output;
 
 use self::bases::Base;
 
@@ -24,6 +25,7 @@ const TARGETS: &[&str] = &[
     "node",
     "etcd",
 ];
+const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const REPOSITORY: &str = "muster.local";
 
 #[derive(clap::Args)]
@@ -37,15 +39,24 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    println!("{}", build(&prepare(args.binary.clone())?, &args.tag)?.join("\n"));
+    Ok(())
+}
+
+/// Checks for all that a build needs, and gives the executable: the one given, or else a new release build.
+pub fn prepare(binary: Option<PathBuf>) -> Result<PathBuf> {
     // Whatever is missing should show before a build of several minutes.
     docker::check()?;
     bases::check_installed()?;
-    let binary = args.binary.clone().map_or_else(|| build_release(&root), Ok)?;
+    let binary = binary.map_or_else(build_release, Ok)?;
     let version = output(Command::new(std::path::absolute(&binary)?).arg("--version"))?;
     ensure!(version.starts_with("muster "), "{} is not a muster executable", binary.display());
+    Ok(binary)
+}
 
-    let mut bases = vec![bases::build(&binary)?, bases::service(&binary)?, bases::node(&binary)?, bases::etcd()?];
+/// Gives the images' names.
+pub fn build(binary: &Path, tag: &str) -> Result<Vec<String>> {
+    let mut bases = vec![bases::build(binary)?, bases::service(binary)?, bases::node(binary)?, bases::etcd()?];
     // The first stage gets a name too, so that it can be removed by its tag like the rest.
     let mut targets = [&["build"], TARGETS].concat();
     match bases::jaeger() {
@@ -55,13 +66,12 @@ pub fn run(args: &Args) -> Result<()> {
         }
         Err(why) => eprintln!("warning: no image for the jaeger profile: {why:#}"),
     }
-    let arguments = bases.iter().map(|base| provide(base, &args.tag)).collect::<Result<Vec<_>>>()?;
-    for target in targets {
-        let image = format!("{REPOSITORY}/{target}:{}", args.tag);
-        docker::build(&root, target, &image, &arguments)?;
-        println!("{image}");
-    }
-    Ok(())
+    let arguments = bases.iter().map(|base| provide(base, tag)).collect::<Result<Vec<_>>>()?;
+    let build_one = |target| {
+        let image = format!("{REPOSITORY}/{target}:{tag}");
+        docker::build(Path::new(CHECKOUT), target, &image, &arguments).map(|()| image)
+    };
+    targets.into_iter().map(build_one).collect()
 }
 
 /// Imports a base unless Docker has it already, and gives the build argument that names it.
@@ -74,20 +84,13 @@ fn provide(base: &Base, tag: &str) -> Result<String> {
     Ok(format!("{}_BASE={image}", base.name.to_uppercase()))
 }
 
-fn build_release(root: &Path) -> Result<PathBuf> {
+fn build_release() -> Result<PathBuf> {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args(["build", "--release", "--package=muster", "--message-format=json-render-diagnostics"]);
-    let messages = output(cargo.current_dir(root).stderr(Stdio::inherit()))?;
+    let messages = output(cargo.current_dir(CHECKOUT).stderr(Stdio::inherit()))?;
     let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let mut executables = messages.filter_map(|message| message["executable"].as_str().map(PathBuf::from));
     executables.next_back().context("cargo built no executable")
-}
-
-/// What a command that must succeed prints.
-fn output(command: &mut Command) -> Result<String> {
-    let done = command.output().with_context(|| format!("cannot run {}", command.get_program().display()))?;
-    ensure!(done.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&done.stderr).trim());
-    Ok(String::from_utf8_lossy(&done.stdout).into_owned())
 }
 
 #[cfg(test)]
