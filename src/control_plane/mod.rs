@@ -72,6 +72,7 @@ impl ControlPlane {
         }
         gateway.also_listen("--https-listen", api_port)?;
         configure_node_controller(&mut node_controller, home, flags);
+        replication.flag("--pod-eviction-timeout", flags.pod_eviction_timeout.to_string());
         if let Some(join_port) = join_port {
             node_controller.also_listen("--join-listen", join_port)?;
             node_controller.flag("--advertise-store", listed(store_address));
