@@ -7,6 +7,7 @@ use muster_objects::ApiError;
 use muster_proto::v1::LeadRequest;
 use muster_rpc::status::from_status;
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 
 use crate::{Backoff, Store};
 
@@ -17,7 +18,12 @@ use crate::{Backoff, Store};
 pub async fn lead<T>(store: &Store, role: &str, mut term: impl AsyncFnMut(Store) -> Infallible) -> T {
     let mut failures = 0u32;
     loop {
+        let began = Instant::now();
         let Err(error) = stand(store, role, &mut term, &mut failures).await;
+        // A candidate that has long waited its turn must be as quick as a leader to stand with the store's next writer.
+        if began.elapsed() > Backoff::RECONNECT.longest {
+            failures = failures.min(1);
+        }
         if failures == 0 {
             tracing::info!(role, %error, "not leading");
         }

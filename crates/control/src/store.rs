@@ -1,8 +1,10 @@
 //! The client of `StoreService`.
 
+use std::time::Duration;
+
 use futures_util::Stream;
 use futures_util::stream::{BoxStream, StreamExt};
-use muster_objects::ApiError;
+use muster_objects::{ApiError, Reason};
 use muster_proto::v1::store_service_client::StoreServiceClient;
 use muster_proto::v1::{
     AuthorizeRequest, BatchRequest, CreateRequest, DeleteRequest, Fence, GetRequest, LeadRequest, LeadResponse,
@@ -14,6 +16,7 @@ use muster_rpc::status::{from_failure, from_status};
 use muster_rpc::{Credentials, Identity, Service, StoreFlags};
 use muster_telemetry::trace;
 use prost::Message;
+use tokio::time::Instant;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
@@ -22,6 +25,8 @@ use crate::Backoff;
 
 /// A batch of failures with all their causes is the largest answer.
 const MAX_ANSWER_BYTES: usize = 8 * 1024 * 1024;
+/// It covers the loss of a replica.
+const READ_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The responses of a watch.
 pub type Watch = BoxStream<'static, Result<WatchResponse, ApiError>>;
@@ -41,6 +46,7 @@ pub struct Store {
     client: StoreServiceClient<Channel>,
     caller: Option<Identity>,
     fence: Option<Fence>,
+    has_replicas: bool,
 }
 
 impl Store {
@@ -48,12 +54,12 @@ impl Store {
     pub fn connect(credentials: &Credentials, flags: &StoreFlags) -> anyhow::Result<Self> {
         let channel = muster_rpc::client::channel(credentials, &Service::Store.identity(), &flags.store)?;
         let client = StoreServiceClient::new(channel).max_decoding_message_size(MAX_ANSWER_BYTES);
-        Ok(Self { client, caller: None, fence: None })
+        Ok(Self { client, caller: None, fence: None, has_replicas: flags.store.len() > 1 })
     }
 
     /// A client whose calls the store judges as the caller's.
     pub fn on_behalf_of(&self, caller: Identity) -> Self {
-        Self { client: self.client.clone(), caller: Some(caller), fence: None }
+        Self { client: self.client.clone(), caller: Some(caller), fence: None, has_replicas: self.has_replicas }
     }
 
     /// A client whose batches fail once the term has ended.
@@ -62,12 +68,12 @@ impl Store {
     }
 
     pub async fn get(&self, target: Target, subresource: Subresource) -> Result<Object, ApiError> {
-        let request = self.request(GetRequest { target: Some(target), subresource: subresource.into() });
-        present(answer(self.client.clone().get(request).await)?.object)
+        let request = GetRequest { target: Some(target), subresource: subresource.into() };
+        present(self.read(request, |mut client, request| async move { client.get(request).await }).await?.object)
     }
 
     pub async fn list(&self, request: ListRequest) -> Result<ListResponse, ApiError> {
-        answer(self.client.clone().list(self.request(request)).await)
+        self.read(request, |mut client, request| async move { client.list(request).await }).await
     }
 
     pub async fn create(&self, request: CreateRequest) -> Result<WriteResult, ApiError> {
@@ -88,7 +94,7 @@ impl Store {
 
     /// One watch, with no resuming. [`crate::Feed`] keeps one going.
     pub async fn watch(&self, request: WatchRequest) -> Result<Watch, ApiError> {
-        let responses = answer(self.client.clone().watch(self.request(request)).await)?;
+        let responses = self.read(request, |mut client, request| async move { client.watch(request).await }).await?;
         Ok(responses.map(|response| response.map_err(from_status)).boxed())
     }
 
@@ -110,7 +116,7 @@ impl Store {
             subresource: subresource.into(),
             subject: Some((&caller).into()),
         };
-        answer(self.client.clone().authorize(self.request(question)).await).map(drop)
+        self.read(question, |mut client, request| async move { client.authorize(request).await }).await.map(drop)
     }
 
     /// Tries each write once, in order, in as few calls as hold them. There is one outcome for each write.
@@ -158,6 +164,26 @@ impl Store {
         requests: impl Stream<Item = LeadRequest> + Send + 'static,
     ) -> Result<tonic::Streaming<LeadResponse>, ApiError> {
         answer(self.client.clone().lead(requests).await)
+    }
+
+    /// Repeats a read that failed on its way, if there is another replica that it may reach.
+    async fn read<M: Clone, T, F: Future<Output = Result<Response<T>, Status>>>(
+        &self,
+        message: M,
+        call: impl Fn(StoreServiceClient<Channel>, Request<M>) -> F,
+    ) -> Result<T, ApiError> {
+        let (give_up, mut failures) = (Instant::now() + READ_PATIENCE, 0);
+        loop {
+            match answer(call(self.client.clone(), self.request(message.clone())).await) {
+                Err(ApiError { reason: Reason::ServiceUnavailable | Reason::Timeout, .. })
+                    if self.has_replicas && Instant::now() < give_up =>
+                {
+                    failures += 1
+                }
+                ended => return ended,
+            }
+            Backoff::RECONNECT.wait(failures).await;
+        }
     }
 
     async fn batch(&self, writes: &[Write]) -> Result<Vec<Outcome>, ApiError> {

@@ -2,14 +2,16 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tonic::transport::{Channel, Endpoint};
@@ -21,29 +23,45 @@ use crate::{Credentials, Identity};
 
 /// For the answer to a unary call, or the start of a stream. Callers in a hurry set a shorter one of their own.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// For a restore.
+pub(crate) const PATIENT_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The head start that each address has on the next.
+const STAGGER: Duration = Duration::from_millis(200);
 /// A connection with open streams is pinged after this much silence, and dropped after as much again.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
+/// The same, where another server can take over. The answer may be lost and sent again twice.
+const WATCHFUL_PING: Duration = Duration::from_millis(600);
+const WATCHFUL_TIMEOUT: Duration = Duration::from_secs(1);
 /// An error with all its causes travels in a trailer, and outgrows the default of 16 KiB.
 const MAX_HEADER_BYTES: u32 = 64 * 1024;
 /// All streams share this window. It is far above one stream's, so that a few slow readers cannot stall the others.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 const STREAM_WINDOW: u32 = 256 * 1024;
 
-/// A channel to the Muster service or node `server`, which any one of `addresses` (`HOST:PORT`) leads to.
+/// A channel to the Muster service or node `server`, which any one of `addresses` (`HOST:PORT`) leads to. Earlier ones
+/// are preferred. With several, a server that falls silent is left within two seconds.
 pub fn channel(credentials: &Credentials, server: &Identity, addresses: &[String]) -> Result<Channel> {
-    let name = server.server_name().with_context(|| format!("{:?} is no server", server.user()))?;
-    tls_channel(credentials.client_config(), &name, addresses)
+    tls_channel(credentials.client_config(), &name_of(server)?, addresses)
 }
 
-/// A channel to a server whose certificate holds `name`. Each new connection starts with the next address.
+/// As [`channel`], for calls that may take many minutes.
+pub fn patient_channel(credentials: &Credentials, server: &Identity, addresses: &[String]) -> Result<Channel> {
+    let endpoint = endpoint(first(addresses)?)?.timeout(PATIENT_TIMEOUT);
+    dialing(&endpoint, credentials.client_config(), &name_of(server)?, addresses)
+}
+
+/// A channel from one replica to another, whose silence it notices within two seconds. It carries the calls of others,
+/// which the server's own deadlines bound.
+pub fn replica_channel(credentials: &Credentials, address: &str) -> Result<Channel> {
+    let endpoint = watchful(endpoint(address)?).timeout(PATIENT_TIMEOUT);
+    dialing(&endpoint, credentials.client_config(), &name_of(credentials.identity())?, &[address.into()])
+}
+
+/// A channel to a server whose certificate holds `name`.
 pub fn tls_channel(config: Arc<ClientConfig>, name: &str, addresses: &[String]) -> Result<Channel> {
-    let server_name = ServerName::try_from(name.to_owned()).with_context(|| format!("{name:?} is no server name"))?;
-    let dialer =
-        Arc::new(Dialer { tls: config.into(), server_name, addresses: addresses.into(), next: AtomicUsize::new(0) });
-    // The dialer does the TLS, so to tonic this is plain HTTP/2.
-    let endpoint = endpoint(addresses.first().context("there is no address to dial")?)?;
-    Ok(endpoint.connect_with_connector_lazy(tower::service_fn(move |_| dialer.clone().dial())))
+    let endpoint = endpoint(first(addresses)?)?;
+    dialing(&if addresses.len() > 1 { watchful(endpoint) } else { endpoint }, config, name, addresses)
 }
 
 /// A channel without TLS, for an etcd that has none.
@@ -55,6 +73,25 @@ pub fn plain_channel(address: &str) -> Result<Channel> {
 pub async fn check_health(channel: Channel) -> Result<(), tonic::Status> {
     let status = HealthClient::new(channel).check(HealthCheckRequest::default()).await?.into_inner().status();
     if status == ServingStatus::Serving { Ok(()) } else { Err(tonic::Status::unavailable(status.as_str_name())) }
+}
+
+fn name_of(server: &Identity) -> Result<String> {
+    server.server_name().with_context(|| format!("{:?} is no server", server.user()))
+}
+
+fn first(addresses: &[String]) -> Result<&String> {
+    addresses.first().context("there is no address to dial")
+}
+
+fn watchful(endpoint: Endpoint) -> Endpoint {
+    endpoint.http2_keep_alive_interval(WATCHFUL_PING).keep_alive_timeout(WATCHFUL_TIMEOUT)
+}
+
+fn dialing(endpoint: &Endpoint, config: Arc<ClientConfig>, name: &str, addresses: &[String]) -> Result<Channel> {
+    let server_name = ServerName::try_from(name.to_owned()).with_context(|| format!("{name:?} is no server name"))?;
+    let dialer = Arc::new(Dialer { tls: config.into(), server_name, addresses: addresses.into() });
+    // The dialer does the TLS, so to tonic this is plain HTTP/2.
+    Ok(endpoint.connect_with_connector_lazy(tower::service_fn(move |_| dialer.clone().dial())))
 }
 
 fn endpoint(address: &str) -> Result<Endpoint> {
@@ -73,21 +110,31 @@ struct Dialer {
     tls: TlsConnector,
     server_name: ServerName<'static>,
     addresses: Box<[String]>,
-    next: AtomicUsize,
 }
 
 impl Dialer {
+    /// Takes the first handshake to complete. The next address is dialled as soon as one fails or dawdles.
     async fn dial(self: Arc<Self>) -> io::Result<TokioIo<TlsStream<TcpStream>>> {
-        let mut failures = Vec::new();
-        for _ in &self.addresses {
-            let address = &self.addresses[self.next.fetch_add(1, Ordering::Relaxed) % self.addresses.len()];
-            match tokio::time::timeout(CONNECT_TIMEOUT, self.connect(address)).await {
-                Ok(Ok(stream)) => return Ok(TokioIo::new(stream)),
-                Ok(Err(error)) => failures.push(format!("{address}: {error}")),
-                Err(_) => failures.push(format!("{address}: no answer within {CONNECT_TIMEOUT:?}")),
+        let (mut racing, mut failures) = (FuturesUnordered::new(), Vec::new());
+        for index in 0.. {
+            racing.extend(self.addresses.get(index).map(|address| self.attempt(address)));
+            tokio::select! {
+                ended = racing.next() => match ended {
+                    Some(Ok(stream)) => return Ok(TokioIo::new(stream)),
+                    Some(Err(failure)) => failures.push(failure),
+                    None => break,
+                },
+                () = sleep(STAGGER), if index + 1 < self.addresses.len() => {}
             }
         }
         Err(io::Error::other(format!("cannot connect to {}", failures.join(", or to "))))
+    }
+
+    async fn attempt(&self, address: &str) -> Result<TlsStream<TcpStream>, String> {
+        match timeout(CONNECT_TIMEOUT, self.connect(address)).await {
+            Ok(connected) => connected.map_err(|error| format!("{address}: {error}")),
+            Err(_) => Err(format!("{address}: no answer within {CONNECT_TIMEOUT:?}")),
+        }
     }
 
     async fn connect(&self, address: &str) -> io::Result<TlsStream<TcpStream>> {

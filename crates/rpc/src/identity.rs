@@ -55,9 +55,10 @@ impl Service {
         Identity::new(&format!("{SERVICE_PREFIX}{}", self.name()), &[SERVICES])
     }
 
-    /// Whether it has an API of its own that it serves by calling the store for its caller.
+    /// Whether it has an API of its own that it serves by calling the store for its caller, as a store that
+    /// follows another does too.
     fn acts_for_callers(self) -> bool {
-        matches!(self, Self::Gateway | Self::ReplicationController)
+        matches!(self, Self::Store | Self::Gateway | Self::ReplicationController)
     }
 }
 

@@ -18,6 +18,7 @@ use tower::{Layer, Service};
 use tracing::{Instrument, Span};
 
 use crate::Identity;
+use crate::client::PATIENT_TIMEOUT;
 use crate::listener::Peer;
 use crate::status::to_status;
 
@@ -25,6 +26,8 @@ use crate::status::to_status;
 pub(crate) const MAX_CALLS_PER_USER: usize = 512;
 /// For the answer to a unary call, or the start of a stream. A caller's own `grpc-timeout` can only shorten it.
 const DEADLINE: Duration = Duration::from_secs(30);
+/// The one call that takes as long as the cluster is large.
+const RESTORE_PATH: &str = "/muster.v1.BackupService/Restore";
 
 type Request = http::Request<Body>;
 type Response = http::Response<Body>;
@@ -173,8 +176,9 @@ pub(crate) struct Deadline;
 
 impl Middleware for Deadline {
     fn handle(&self, request: Request, next: impl FnOnce(Request) -> Reply) -> Reply {
-        let late = |_| refusal(ApiError::new(Reason::Timeout, format_args!("no answer within {DEADLINE:?}")));
-        tokio::time::timeout(DEADLINE, next(request)).map(move |answer| answer.unwrap_or_else(late)).boxed()
+        let limit = if request.uri().path() == RESTORE_PATH { PATIENT_TIMEOUT } else { DEADLINE };
+        let late = move |_| refusal(ApiError::new(Reason::Timeout, format_args!("no answer within {limit:?}")));
+        tokio::time::timeout(limit, next(request)).map(move |answer| answer.unwrap_or_else(late)).boxed()
     }
 }
 

@@ -14,6 +14,7 @@ pub mod process;
 mod reflection;
 pub mod renewal;
 pub mod server;
+mod shedding;
 pub mod status;
 pub mod token;
 
@@ -24,3 +25,4 @@ pub use flags::{ServiceFlags, StoreFlags};
 pub use identity::{Identity, Service};
 pub use listener::listen;
 pub use server::Server;
+pub use shedding::Shedding;

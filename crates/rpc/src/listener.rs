@@ -9,7 +9,7 @@ use std::task::{Context as TaskContext, Poll};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures_util::future::{AbortHandle, Abortable, Aborted, BoxFuture};
+use futures_util::future::{AbortHandle, Abortable, Aborted, BoxFuture, Fuse, FusedFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use listenfd::ListenFd;
@@ -21,7 +21,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tonic::transport::server::Connected;
 
-use crate::Identity;
+use crate::{Identity, Shedding};
 
 /// Lets every node of a large cluster reconnect at once after a restart. The kernel caps it at `somaxconn`.
 const BACKLOG: u32 = 8192;
@@ -67,14 +67,23 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 /// The connections that complete a handshake, for ever. Handshakes run side by side, each under a deadline. That is
 /// short while every place is taken, so that peers who connect and say nothing hold up others only briefly.
 pub fn accept_tls(listener: TcpListener, config: Arc<ServerConfig>) -> impl Stream<Item = Connection> + Send {
-    let door =
-        Door { listener, acceptor: config.into(), handshakes: FuturesUnordered::new(), oldest_first: VecDeque::new() };
+    accept_unless_shedding(listener, config, None)
+}
+
+pub(crate) fn accept_unless_shedding(
+    listener: TcpListener,
+    config: Arc<ServerConfig>,
+    shedding: Option<Shedding>,
+) -> impl Stream<Item = Connection> + Send {
+    let (acceptor, handshakes, oldest_first) = (config.into(), FuturesUnordered::new(), VecDeque::new());
+    let door = Door { listener, acceptor, shedding, handshakes, oldest_first };
     stream::unfold(door, async |mut door| Some((door.next().await, door)))
 }
 
 struct Door {
     listener: TcpListener,
     acceptor: TlsAcceptor,
+    shedding: Option<Shedding>,
     handshakes: FuturesUnordered<Abortable<BoxFuture<'static, io::Result<Connection>>>>,
     /// When each began. Those that have ended are marked as aborted.
     oldest_first: VecDeque<(Instant, AbortHandle)>,
@@ -103,7 +112,8 @@ impl Door {
                 (socket, _) = accept(&self.listener), if !is_full => {
                     let (handle, registration) = AbortHandle::new_pair();
                     self.oldest_first.push_back((Instant::now(), handle.clone()));
-                    let shaking = handshake(self.acceptor.clone(), socket).inspect(move |_| handle.abort());
+                    let shaking = handshake(self.acceptor.clone(), socket, self.shedding.clone());
+                    let shaking = shaking.inspect(move |_| handle.abort());
                     self.handshakes.push(Abortable::new(shaking.boxed(), registration));
                 }
             }
@@ -121,19 +131,23 @@ pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
-async fn handshake(acceptor: TlsAcceptor, socket: TcpStream) -> io::Result<Connection> {
+async fn handshake(acceptor: TlsAcceptor, socket: TcpStream, shedding: Option<Shedding>) -> io::Result<Connection> {
+    if let Some(shedding) = &shedding {
+        shedding.hesitate().await;
+    }
     socket.set_nodelay(true)?;
     let stream = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(socket)).await??;
     let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
     let identity = certificate.and_then(|certificate| Identity::from_certificate(certificate));
     let peer = Peer(identity, certificate.map(|certificate| certificate.as_ref().into()));
-    Ok(Connection { stream, peer })
+    Ok(Connection { stream, peer, cut: shedding.map(|shedding| shedding.cut().boxed().fuse()) })
 }
 
 /// An accepted TLS stream.
 pub struct Connection {
     stream: TlsStream<TcpStream>,
     peer: Peer,
+    cut: Option<Fuse<BoxFuture<'static, ()>>>,
 }
 
 /// The identity in a peer's verified certificate, if it showed one, and that certificate.
@@ -160,6 +174,9 @@ impl AsyncRead for Connection {
         context: &mut TaskContext<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        if self.cut.as_mut().is_some_and(|cut| cut.is_terminated() || cut.poll_unpin(context).is_ready()) {
+            return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+        }
         Pin::new(&mut self.stream).poll_read(context, buffer)
     }
 }

@@ -16,9 +16,9 @@ use tonic_health::ServingStatus;
 use tower::{Service, ServiceBuilder};
 
 use crate::layers::{Deadline, Identify, LimitPerUser, Trace, layer};
-use crate::listener::accept_tls;
+use crate::listener::accept_unless_shedding;
 use crate::reflection::Reflection;
-use crate::{Credentials, process};
+use crate::{Credentials, Shedding, process};
 
 /// Frees the streams of a peer that vanished. Clients notice a dead server sooner, by their own pings.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
@@ -30,12 +30,13 @@ pub struct Server {
     tls: Arc<ServerConfig>,
     routes: Routes,
     names: Vec<&'static str>,
+    shedding: Option<Shedding>,
 }
 
 impl Server {
     pub fn new(listener: TcpListener, credentials: &Credentials) -> Result<Self> {
         let names = vec![tonic_health::pb::health_server::SERVICE_NAME];
-        Ok(Self { listener, tls: credentials.grpc_server_config()?, routes: Routes::default(), names })
+        Ok(Self { listener, tls: credentials.grpc_server_config()?, routes: Routes::default(), names, shedding: None })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {
@@ -50,6 +51,11 @@ impl Server {
     {
         self.names.push(S::NAME);
         Self { routes: self.routes.add_service(service), ..self }
+    }
+
+    /// Sends clients to other replicas whenever this is on.
+    pub fn shedding(self, shedding: Shedding) -> Self {
+        Self { shedding: Some(shedding), ..self }
     }
 
     /// Serves until the future is dropped. Health is SERVING from the first answer, so call it once ready: until then,
@@ -71,10 +77,11 @@ impl Server {
             .layer(layer(LimitPerUser::default()))
             .layer(layer(Deadline))
             .service(routes.prepare());
+        let connections = accept_unless_shedding(self.listener, self.tls, self.shedding);
         tonic::transport::Server::builder()
             .http2_keepalive_interval(Some(KEEP_ALIVE))
             .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
-            .serve_with_incoming(stack, accept_tls(self.listener, self.tls).map(Ok::<_, Infallible>))
+            .serve_with_incoming(stack, connections.map(Ok::<_, Infallible>))
             .await
             .context("the gRPC server failed")
     }

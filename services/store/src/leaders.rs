@@ -1,4 +1,4 @@
-//! Who leads each role. It lives in memory: a term's epoch starts from the store's own, so none outlives a restart.
+//! Who leads each role. It lives in memory: a term's epoch starts from the store's own, so none outlives a writer.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 /// While a rival waits, the leader is asked this often whether it is still there. Without one it is left in peace.
 const CHALLENGE_PERIOD: Duration = Duration::from_secs(1);
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const NO_LEADER: u64 = 0;
 
 #[derive(Clone)]

@@ -5,14 +5,19 @@
 //!    |                                                    |
 //!    +--> state (objects, history, watchers) <--- once durable
 //! ```
+//!
+//! `replica` decides whether this process runs the writer, or feeds its state from the process that does.
 
 mod access;
 mod backend;
+mod backup;
 mod claims;
 mod journal;
 mod leaders;
+mod lease;
 mod policy;
 mod record;
+mod replica;
 mod service;
 mod state;
 mod tenure;
@@ -23,20 +28,23 @@ mod write;
 mod writer;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
+use muster_proto::v1::backup_service_server::BackupServiceServer;
+use muster_proto::v1::replica_service_server::ReplicaServiceServer;
 use muster_proto::v1::store_service_server::StoreServiceServer;
-use muster_rpc::ServiceFlags;
 use muster_rpc::files::DirectoryLock;
+use muster_rpc::{Server, ServiceFlags};
 
 use crate::backend::Backend;
 use crate::backend::etcd::Etcd;
 pub use crate::backend::etcd::EtcdFlags;
 use crate::backend::file::DataFile;
-use crate::journal::Journal;
+use crate::backup::BackupApi;
 use crate::policy::Policy;
+use crate::replica::{Replica, ReplicaApi, Seat};
 use crate::service::StoreApi;
-use crate::writer::Writer;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -55,19 +63,28 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (_, server) = args.service.open()?;
+    let (credentials, server) = args.service.open()?;
+    let seat = Seat::new(credentials, args.advertise_address.unwrap_or(server.address()?.to_string()));
     match &args.data_dir {
         Some(folder) => {
             let _lock = DirectoryLock::take(folder)?;
-            serve(server, DataFile::new(folder), args.policy).await
+            serve(server, seat, DataFile::new(folder), args.policy).await
         }
-        None => serve(server, Etcd::connect(&args.etcd).await?, args.policy).await,
+        None => serve(server, seat, Etcd::connect(&args.etcd).await?, args.policy).await,
     }
 }
 
-async fn serve(server: muster_rpc::Server, backend: impl Backend, policy: Policy) -> Result<()> {
-    let (mut writer, writes) = Writer::new(Journal::open(backend).await?, policy);
-    writer.create_system_objects().await?;
-    let api = StoreApi::new(writer.state().clone(), writes, writer.leaders().clone());
-    server.with(StoreServiceServer::new(api)).run_with(writer.run()).await
+async fn serve(server: Server, seat: Arc<Seat>, backend: impl Backend, policy: Policy) -> Result<()> {
+    let server = if backend.share().is_some() { server.shedding(seat.shedding.clone()) } else { server };
+    let mut replica = std::pin::pin!(Replica::new(seat.clone(), backend, policy).run());
+    tokio::select! {
+        ended = &mut replica => return ended,
+        () = seat.opened() => {}
+    }
+    server
+        .with(StoreServiceServer::new(StoreApi::new(seat.clone())))
+        .with(BackupServiceServer::new(BackupApi::new(seat.clone())))
+        .with(ReplicaServiceServer::new(ReplicaApi::new(seat)))
+        .run_with(replica)
+        .await
 }

@@ -1,9 +1,12 @@
 //! `StoreService` over gRPC: parse, authorize, make one call, convert the answer.
 
+use std::sync::Arc;
+
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use muster_objects::{ApiError, Reason};
 use muster_proto::MAX_BATCH_WRITES;
+use muster_proto::v1::store_service_client::StoreServiceClient;
 use muster_proto::v1::store_service_server::StoreService;
 use muster_proto::v1::write::Operation;
 use muster_proto::v1::{
@@ -15,57 +18,75 @@ use muster_rpc::Identity;
 use muster_rpc::status::{to_failure, to_status};
 use muster_telemetry::{span, trace};
 use tokio::sync::mpsc;
+use tonic::transport::Channel;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::Span;
 
 use crate::access::Access;
-use crate::leaders::Leaders;
-use crate::state::{Filter, SharedState, Start};
+use crate::replica::{Route, Seat, forwarded, relayed, until_broken};
+use crate::state::{Filter, Start};
 use crate::tenure::Tenure;
 use crate::watch;
 use crate::write::{Address, Part};
-use crate::writer::{Answer, Call, Writes};
+use crate::writer::{Answer, Call};
 
 type Reply<T> = Result<Response<T>, Status>;
 
+/// A batch of failures with all their causes is the largest answer.
+const MAX_ANSWER_BYTES: usize = 8 * 1024 * 1024;
+
 pub struct StoreApi {
-    state: SharedState,
-    writes: Writes,
-    leaders: Leaders,
+    seat: Arc<Seat>,
 }
 
 impl StoreApi {
-    pub fn new(state: SharedState, writes: Writes, leaders: Leaders) -> Self {
-        Self { state, writes, leaders }
+    pub fn new(seat: Arc<Seat>) -> Self {
+        Self { seat }
     }
 
     fn opened<T>(&self, request: Request<T>) -> Result<(Identity, T), Status> {
         let caller = Identity::of(&request)?;
         if let Some(mut tenure) = Tenure::of(&caller) {
-            tenure.check(&self.state.lock()).map_err(to_status)?;
+            tenure.check(&self.seat.state.lock()).map_err(to_status)?;
         }
         Ok((caller, request.into_inner()))
     }
 
-    async fn write_one<T>(
+    /// As [`Self::opened`], once this replica has seen every write that was answered before the call.
+    async fn caught_up<T>(&self, request: Request<T>) -> Result<(Identity, T), Status> {
+        self.seat.catch_up().await.map_err(to_status)?;
+        self.opened(request)
+    }
+
+    async fn write_one<T, R, F: Future<Output = Reply<R>>>(
         &self,
         request: Request<T>,
         operation: fn(T) -> Operation,
-    ) -> Result<Option<WriteResult>, Status> {
+        response: fn(Option<WriteResult>) -> R,
+        forward: fn(StoreServiceClient<Channel>, Request<T>) -> F,
+    ) -> Reply<R> {
+        let reign = match self.seat.route(request.metadata()).await? {
+            Route::Here(reign) => reign,
+            Route::There(writer) => return writer.ask(forward(client(&writer.channel), forwarded(request)?)).await,
+        };
         let (caller, request) = self.opened(request)?;
         let write = Write { operation: Some(operation(request)), traceparent: trace::current() };
         let call = Call { caller, writes: vec![write], fence: None, wants_objects: true };
-        let answer = self.writes.submit(call).await.map_err(to_status)?.pop();
-        answer.map(|answer| answer.result).transpose().map_err(to_status)
+        let answer = reign.submit(call).await.map_err(to_status)?.pop();
+        Ok(response(answer.map(|answer| answer.result).transpose().map_err(to_status)?).into())
     }
 
     fn read_one(&self, caller: &Identity, request: GetRequest) -> Result<Object, ApiError> {
         let address = Address::parse(request.target)?;
         let part = Part::parse(address.kind, request.subresource)?;
-        let found = self.state.lock().get(address.kind, &address.key).cloned();
+        let found = self.seat.state.lock().get(address.kind, &address.key).cloned();
         let record = address.authorized(caller, "get", part.name(), found)?;
         part.view(&record)
     }
+}
+
+fn client(writer: &Channel) -> StoreServiceClient<Channel> {
+    StoreServiceClient::new(writer.clone()).max_decoding_message_size(MAX_ANSWER_BYTES)
 }
 
 fn authorized_filter(
@@ -101,67 +122,84 @@ impl StoreService for StoreApi {
     type LeadStream = BoxStream<'static, Result<LeadResponse, Status>>;
 
     async fn create(&self, request: Request<CreateRequest>) -> Reply<CreateResponse> {
-        Ok(CreateResponse { result: self.write_one(request, Operation::Create).await? }.into())
+        let forward = |mut writer: StoreServiceClient<_>, request| async move { writer.create(request).await };
+        self.write_one(request, Operation::Create, |result| CreateResponse { result }, forward).await
     }
 
     async fn update(&self, request: Request<UpdateRequest>) -> Reply<UpdateResponse> {
-        Ok(UpdateResponse { result: self.write_one(request, Operation::Update).await? }.into())
+        let forward = |mut writer: StoreServiceClient<_>, request| async move { writer.update(request).await };
+        self.write_one(request, Operation::Update, |result| UpdateResponse { result }, forward).await
     }
 
     async fn patch(&self, request: Request<PatchRequest>) -> Reply<PatchResponse> {
-        Ok(PatchResponse { result: self.write_one(request, Operation::Patch).await? }.into())
+        let forward = |mut writer: StoreServiceClient<_>, request| async move { writer.patch(request).await };
+        self.write_one(request, Operation::Patch, |result| PatchResponse { result }, forward).await
     }
 
     async fn delete(&self, request: Request<DeleteRequest>) -> Reply<DeleteResponse> {
-        Ok(DeleteResponse { result: self.write_one(request, Operation::Delete).await? }.into())
+        let forward = |mut writer: StoreServiceClient<_>, request| async move { writer.delete(request).await };
+        self.write_one(request, Operation::Delete, |result| DeleteResponse { result }, forward).await
     }
 
     async fn batch(&self, request: Request<BatchRequest>) -> Reply<BatchResponse> {
+        let reign = match self.seat.route(request.metadata()).await? {
+            Route::Here(reign) => reign,
+            Route::There(writer) => return writer.ask(client(&writer.channel).batch(forwarded(request)?)).await,
+        };
         let (caller, BatchRequest { mut writes, fence }) = self.opened(request)?;
         if writes.len() > MAX_BATCH_WRITES {
             let message = format!("writes has {} entries, and a batch takes {MAX_BATCH_WRITES}", writes.len());
             return Err(to_status(ApiError::new(Reason::RequestEntityTooLarge, message)));
         }
         let _until_answered: Vec<_> = writes.iter_mut().filter_map(continue_trace).collect();
-        let answers =
-            self.writes.submit(Call { caller, writes, fence, wants_objects: false }).await.map_err(to_status)?;
+        let answers = reign.submit(Call { caller, writes, fence, wants_objects: false }).await.map_err(to_status)?;
         Ok(BatchResponse { outcomes: answers.into_iter().map(outcome).collect() }.into())
     }
 
     async fn get(&self, request: Request<GetRequest>) -> Reply<GetResponse> {
-        let (caller, request) = self.opened(request)?;
+        let (caller, request) = self.caught_up(request).await?;
         Ok(GetResponse { object: Some(self.read_one(&caller, request).map_err(to_status)?) }.into())
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Reply<ListResponse> {
-        let (caller, request) = self.opened(request)?;
+        let (caller, request) = self.caught_up(request).await?;
         let filter = authorized_filter(&caller, "list", request.collection).map_err(to_status)?;
-        Ok(self.state.lock().list(&filter, request.limit, &request.continue_token).map_err(to_status)?.into())
+        Ok(self.seat.state.lock().list(&filter, request.limit, &request.continue_token).map_err(to_status)?.into())
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
-        let (caller, request) = self.opened(request)?;
+        let (caller, request) = self.caught_up(request).await?;
         let filter = authorized_filter(&caller, "watch", request.collection).map_err(to_status)?;
         let start = match request.after_version {
             _ if request.send_initial => Start::Snapshot,
             0 => Start::Now,
             version => Start::After(version),
         };
-        let responses = watch::open(&self.state, &caller, filter, start).map_err(to_status)?;
+        let responses = watch::open(&self.seat.state, &caller, filter, start).map_err(to_status)?;
         Ok(responses.map_err(to_status).boxed().into())
     }
 
     async fn lead(&self, request: Request<Streaming<LeadRequest>>) -> Reply<Self::LeadStream> {
+        let reign = match self.seat.route(request.metadata()).await? {
+            Route::Here(reign) => reign,
+            Route::There(writer) => {
+                let answers = writer.ask(client(&writer.channel).lead(forwarded(request)?.map(until_broken))).await?;
+                return Ok(answers.into_inner().map_err(relayed).take_until(writer.ending.wait()).boxed().into());
+            }
+        };
         let (caller, mut requests) = self.opened(request)?;
         let name = requests.message().await?.unwrap_or_default().role;
-        let role = self.leaders.role_for(&caller, &name).map_err(to_status)?;
-        let (writes, (announce, mut announced)) = (self.writes.clone(), mpsc::channel(2));
+        let role = reign.leaders.role_for(&caller, &name).map_err(to_status)?;
+        let (announce, mut announced) = mpsc::channel(2);
         tokio::spawn(async move {
-            let answers = requests.take_while(|request| std::future::ready(request.is_ok())).map(drop);
             let barrier = Call { caller, writes: Vec::new(), fence: None, wants_objects: false };
-            if let Err(error) =
-                role.serve(answers, &announce, async move || writes.submit(barrier).await.map(drop)).await
-            {
+            let ending = reign.ending.clone();
+            let earlier_writes_done = async move || reign.submit(barrier).await.map(drop);
+            let served = tokio::select! {
+                served = role.serve(until_broken(requests).map(drop), &announce, earlier_writes_done) => served,
+                () = ending.wait() => Err(ApiError::new(Reason::NotLeader, "the store has a new writer, or was restored")),
+            };
+            if let Err(error) = served {
                 let _ = announce.try_send(Err(error));
             }
         });

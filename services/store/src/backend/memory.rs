@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, bail};
 use bytes::Bytes;
 
-use super::{Backend, Entry, Head, MAX_COMMIT_BYTES, MAX_COMMIT_ENTRIES};
+use super::{Backend, Entry, Head, MAX_COMMIT_BYTES, MAX_COMMIT_ENTRIES, Refused};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
@@ -24,6 +24,8 @@ pub struct Contents {
     pub faults: VecDeque<Option<Fault>>,
     pub down: bool,
     pub commits: usize,
+    /// It is full from this many commits on.
+    pub room: Option<usize>,
     delayed: Option<(Option<Head>, Head, Vec<Entry>)>,
 }
 
@@ -67,6 +69,9 @@ impl Backend for Memory {
         if contents.down {
             bail!("it is down");
         }
+        if contents.room.is_some_and(|room| contents.commits >= room) {
+            bail!(Refused("it is full".into()));
+        }
         if let Some((expected, next, entries)) = contents.delayed.take() {
             contents.apply(expected, next, entries);
         }
@@ -80,7 +85,9 @@ impl Backend for Memory {
     }
 
     async fn page(&mut self, after: &str) -> Result<Vec<(String, Bytes)>> {
-        let objects = self.0.lock().unwrap().objects.clone();
-        Ok(objects.into_iter().filter(|(key, _)| key.as_str() > after).take(3).collect())
+        let contents = self.0.lock().unwrap();
+        anyhow::ensure!(!contents.down, "it is down");
+        let later = contents.objects.iter().filter(|(key, _)| key.as_str() > after);
+        Ok(later.take(3).map(|(key, value)| (key.clone(), value.clone())).collect())
     }
 }

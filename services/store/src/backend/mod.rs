@@ -27,7 +27,22 @@ pub struct Head {
     pub version: u64,
 }
 
+/// A store that takes over starts a new multiple of this, and a fence adds one. So no store can take another's start for
+/// its own fence.
+const EPOCHS_A_REIGN: u64 = 1 << 32;
+
+/// What all the epochs of one writer have in common.
+pub fn reign_of(epoch: u64) -> u64 {
+    epoch / EPOCHS_A_REIGN
+}
+
 impl Head {
+    /// The head with which the next writer takes over.
+    pub fn succeeded(self) -> Result<Self> {
+        let epoch = (reign_of(self.epoch) + 1).checked_mul(EPOCHS_A_REIGN).context("the head record is damaged")?;
+        Ok(Self { epoch, ..self })
+    }
+
     fn encode(self) -> Result<Vec<u8>> {
         Ok(serde_json::to_vec(&self)?)
     }
@@ -56,9 +71,14 @@ impl std::fmt::Display for Refused {
 
 impl std::error::Error for Refused {}
 
-pub trait Backend {
+pub trait Backend: Sized {
     /// Names it in a message, such as "etcd at 10.0.0.1:2379".
     fn describe(&self) -> String;
+
+    /// A second way to the same data, if other stores can reach it too.
+    fn share(&self) -> Option<Self> {
+        None
+    }
 
     /// `None` if nothing was ever committed.
     async fn head(&mut self) -> Result<Option<Head>>;
@@ -70,4 +90,23 @@ pub trait Backend {
 
     /// Some of the keys after `after` with their values, in order. Empty at the end.
     async fn page(&mut self, after: &str) -> Result<Vec<(String, Bytes)>>;
+}
+
+/// A replica lends its back end to each of its reigns as the writer.
+impl<B: Backend> Backend for &mut B {
+    fn describe(&self) -> String {
+        B::describe(self)
+    }
+
+    async fn head(&mut self) -> Result<Option<Head>> {
+        B::head(self).await
+    }
+
+    async fn commit(&mut self, expected: Option<Head>, next: Head, entries: Vec<Entry>) -> Result<bool> {
+        B::commit(self, expected, next, entries).await
+    }
+
+    async fn page(&mut self, after: &str) -> Result<Vec<(String, Bytes)>> {
+        B::page(self, after).await
+    }
 }

@@ -18,6 +18,8 @@ pub struct History {
     spans: HashMap<&'static str, Span>,
     /// Of a kind that has not changed since the store started.
     initial: Span,
+    /// The changes of every kind after this are all here.
+    whole_after: u64,
 }
 
 /// The changes after `complete_after`, up to `latest`, are all here.
@@ -30,7 +32,7 @@ struct Span {
 impl History {
     pub fn new(version: u64) -> Self {
         let initial = Span { complete_after: version, latest: version };
-        Self { changes: VecDeque::new(), bytes: 0, spans: HashMap::new(), initial }
+        Self { changes: VecDeque::new(), bytes: 0, spans: HashMap::new(), initial, whole_after: version }
     }
 
     pub fn push(&mut self, change: Change) {
@@ -39,8 +41,20 @@ impl History {
         self.changes.push_back(change);
         while let Some(oldest) = self.changes.pop_front_if(|_| self.bytes > MAX_BYTES) {
             self.bytes -= weight(&oldest);
+            self.whole_after = self.whole_after.max(oldest.after.version);
             self.span_of(&oldest).complete_after = oldest.after.version;
         }
+    }
+
+    /// Notes a change to a resource that this release does not know.
+    pub fn skip(&mut self, version: u64) {
+        self.whole_after = version;
+    }
+
+    /// Every change after a version, if they are all still here.
+    pub fn all_after(&self, version: u64) -> Option<impl Iterator<Item = &Change>> {
+        let start = self.changes.partition_point(|change| change.after.version <= version);
+        (version >= self.whole_after).then(|| self.changes.range(start..))
     }
 
     pub fn latest(&self, kind: &Kind) -> u64 {

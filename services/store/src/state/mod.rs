@@ -1,5 +1,6 @@
 //! What readers see: every durable object, recent history, and the open watches. It does no I/O.
 
+mod copy;
 mod filter;
 mod history;
 mod list;
@@ -8,14 +9,16 @@ mod table;
 mod tests;
 mod watchers;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use bytes::Bytes;
 use muster_kinds::Kind;
 use muster_objects::{ApiError, Key, Reason};
-use muster_proto::v1::WatchResponse;
-use tokio::sync::Notify;
+use muster_proto::v1::{Proposal, WatchResponse};
+use tokio::sync::{Notify, watch};
 
+pub use self::copy::{Snapshot, split_key, stored_key};
 pub use self::filter::Filter;
 use self::history::History;
 use self::table::Table;
@@ -43,6 +46,12 @@ pub struct State {
     ledger: Ledger,
     history: History,
     watchers: Watchers,
+    /// The objects of resources that this release does not know, by their stored keys. A later one may have made them.
+    foreign: BTreeMap<String, Bytes>,
+    /// The commit under way, kept only while there are followers.
+    proposal: Option<Proposal>,
+    /// Signals each new version and proposal.
+    moved: watch::Sender<()>,
 }
 
 impl State {
@@ -54,6 +63,9 @@ impl State {
             ledger: Ledger::default(),
             history: History::new(version),
             watchers: Watchers::default(),
+            foreign: BTreeMap::new(),
+            proposal: None,
+            moved: watch::Sender::new(()),
         }
     }
 
@@ -72,6 +84,7 @@ impl State {
         self.version = change.after.version;
         self.watchers.dispatch(&change);
         self.history.push(change);
+        self.announce(None);
     }
 
     pub fn ledger(&self) -> &Ledger {

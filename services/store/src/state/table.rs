@@ -23,6 +23,10 @@ impl Table {
         self.objects.get(key)
     }
 
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Record>> {
+        self.objects.values()
+    }
+
     pub fn put(&mut self, record: Arc<Record>) {
         if let Some(old) = self.objects.insert(record.key.clone(), record.clone())
             && old.node() != record.node()

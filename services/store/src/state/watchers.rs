@@ -192,6 +192,12 @@ impl Watchers {
         }
     }
 
+    /// Ends every watch with 410.
+    pub fn expire(&mut self) {
+        self.all.values().for_each(|watcher| watcher.wake.notify_one());
+        *self = Self { last_id: self.last_id, ..Self::default() };
+    }
+
     pub fn dispatch(&mut self, change: &Change) {
         for id in self.routes.get(change.after.kind.resource).into_iter().flat_map(|routes| routes.concerned(change)) {
             if let Some(watcher) = self.all.get_mut(id) {
@@ -201,8 +207,12 @@ impl Watchers {
     }
 
     pub fn drain(&mut self, id: WatchId, store_version: u64) -> Result<WatchResponse, ApiError> {
-        let watcher = self.all.get_mut(&id).filter(|watcher| !watcher.is_cut_off());
-        let cut_off = || ApiError::new(Reason::Expired, "the watch fell too far behind");
-        Ok(watcher.ok_or_else(cut_off)?.drain(store_version))
+        match self.all.get_mut(&id) {
+            None => Err(ApiError::new(Reason::Expired, "the store has restored or reloaded its objects")),
+            Some(watcher) if watcher.is_cut_off() => {
+                Err(ApiError::new(Reason::Expired, "the watch fell too far behind"))
+            }
+            Some(watcher) => Ok(watcher.drain(store_version)),
+        }
     }
 }

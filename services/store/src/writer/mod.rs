@@ -1,6 +1,9 @@
 //! The one task that writes. It decides requests in order, and those that arrive during a commit share the next one.
 
+mod restore;
 mod system;
+
+use std::ops::ControlFlow;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -9,6 +12,8 @@ use muster_proto::v1::{Fence, Write, WriteResult};
 use muster_rpc::Identity;
 use tokio::sync::{mpsc, oneshot};
 
+pub use self::restore::Contents;
+use self::restore::Restore;
 use crate::backend::Backend;
 use crate::journal::{Failure, Journal, RETRY};
 use crate::leaders::Leaders;
@@ -43,6 +48,7 @@ type Reply = oneshot::Sender<Result<Vec<Answer>, ApiError>>;
 pub struct Writes {
     system: mpsc::Sender<(Call, Reply)>,
     users: mpsc::Sender<(Call, Reply)>,
+    restores: mpsc::Sender<Restore>,
 }
 
 impl Writes {
@@ -53,8 +59,12 @@ impl Writes {
         let (reply, answers) = oneshot::channel();
         // If the writer is gone, so is `reply`.
         let _ = if is_system { &self.system } else { &self.users }.send((call, reply)).await;
-        answers.await.unwrap_or_else(|_| Err(ApiError::unavailable("the store is stopping")))
+        answers.await.unwrap_or_else(|_| Err(gone()))
     }
+}
+
+pub fn gone() -> ApiError {
+    ApiError::unavailable("the store is stopping, or its writer has changed")
 }
 
 pub struct Writer<B> {
@@ -63,6 +73,7 @@ pub struct Writer<B> {
     policy: Policy,
     /// The lane whose turn is next comes first.
     lanes: [mpsc::Receiver<(Call, Reply)>; 2],
+    restores: mpsc::Receiver<Restore>,
     staged: Staged,
     /// Decided on top of what is staged, so they stand or fall with its commit.
     decided: Vec<(Reply, Vec<Answer>)>,
@@ -73,16 +84,18 @@ impl<B: Backend> Writer<B> {
     pub fn new(journal: Journal<B>, policy: Policy) -> (Self, Writes) {
         let ((system, system_lane), (users, user_lane)) = (mpsc::channel(LANE_CALLS), mpsc::channel(LANE_CALLS));
         let (leaders, lanes) = (Leaders::new(journal.epoch()), [system_lane, user_lane]);
+        let (restores, restore_lane) = mpsc::channel(1);
         let writer = Self {
             journal,
             leaders,
             policy,
             lanes,
+            restores: restore_lane,
             staged: Staged::default(),
             decided: Vec::new(),
             random: fastrand::Rng::new(),
         };
-        (writer, Writes { system, users })
+        (writer, Writes { system, users, restores })
     }
 
     pub fn state(&self) -> &SharedState {
@@ -93,7 +106,7 @@ impl<B: Backend> Writer<B> {
         &self.leaders
     }
 
-    /// Ends with an error if another store takes over.
+    /// Ends with an error if another store takes over, and without one after a restore, which needs a new writer.
     pub async fn run(mut self) -> Result<()> {
         loop {
             while self.journal.is_in_doubt() {
@@ -107,6 +120,10 @@ impl<B: Backend> Writer<B> {
             let first = tokio::select! {
                 Some(call) = one.recv() => call,
                 Some(call) = other.recv() => call,
+                Some(restore) = self.restores.recv() => match self.restore(restore).await {
+                    ControlFlow::Continue(()) => continue,
+                    ControlFlow::Break(ended) => return ended,
+                },
                 else => return Ok(()),
             };
             self.round(first).await?;
@@ -117,15 +134,21 @@ impl<B: Backend> Writer<B> {
     async fn settle(&mut self) -> Result<()> {
         match self.journal.settle().await {
             Ok(_) => tracing::info!("the back end takes writes again"),
-            Err(Failure::Superseded(error)) => return Err(error),
-            Err(Failure::Unavailable(error)) => {
-                while let Some((_, reply)) = self.next_waiting() {
-                    let _ = reply.send(Err(error.clone()));
-                }
-                tokio::time::sleep(RETRY).await;
-            }
+            Err(Failure::Fatal(error)) => return Err(error),
+            Err(Failure::Unavailable(error)) => self.turn_away(&error).await,
         }
         Ok(())
+    }
+
+    /// Fails the calls that wait, and pauses before the back end is tried again.
+    pub async fn turn_away(&mut self, error: &ApiError) {
+        while let Some((_, reply)) = self.next_waiting() {
+            let _ = reply.send(Err(error.clone()));
+        }
+        if let Ok((_, reply)) = self.restores.try_recv() {
+            let _ = reply.send(Err(error.clone()));
+        }
+        tokio::time::sleep(RETRY).await;
     }
 
     async fn round(&mut self, first: (Call, Reply)) -> Result<()> {
@@ -203,7 +226,7 @@ impl<B: Backend> Writer<B> {
         let committed = match self.journal.commit(self.staged.take()).await {
             Ok(()) => Ok(()),
             Err(Failure::Unavailable(error)) => Err(error),
-            Err(Failure::Superseded(error)) => return Err(error),
+            Err(Failure::Fatal(error)) => return Err(error),
         };
         for (reply, answers) in self.decided.drain(..) {
             let _ = reply.send(committed.clone().map(|()| answers));

@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use super::{Call, Writer};
 use crate::backend::Backend;
 use crate::claims::Pool;
+use crate::journal::Failure;
 use crate::write::{SYSTEM_NAMESPACES, api_service, kind_of};
 
 impl<B: Backend> Writer<B> {
@@ -36,6 +37,16 @@ impl<B: Backend> Writer<B> {
             }
         }
         self.write_own(writes).await?.context("cannot create the system namespaces and the Service kubernetes")
+    }
+
+    /// Finishes what an earlier writer left of a restore, and makes the system objects.
+    pub async fn prepare(&mut self) -> Result<(), Failure> {
+        self.journal.settle().await?;
+        self.journal.finish_restore().await?;
+        self.create_system_objects().await.map_err(|error| match error.downcast_ref::<ApiError>() {
+            Some(cause) if cause.is_transient() => Failure::Unavailable(cause.clone()),
+            _ => Failure::Fatal(error),
+        })
     }
 
     /// As in Kubernetes it can be deleted, so that `kubectl delete services --all` succeeds, and comes straight back.

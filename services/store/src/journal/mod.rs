@@ -1,33 +1,53 @@
 //! Keeps memory and the back end in step: changes become visible only once they are durable, and a commit of unknown
 //! outcome is settled before any other.
 
+pub mod layout;
+mod restore;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
-use muster_objects::{ApiError, Key};
+use anyhow::anyhow;
+use muster_objects::ApiError;
 use tokio::time::{Instant, sleep};
 
 use crate::backend::{Backend, Entry, Head, Refused};
-use crate::record::{Change, Record};
-use crate::state::{SharedState, State};
+use crate::lease::Lease;
+use crate::record::Change;
+use crate::state::{SharedState, stored_key};
 
 /// The layout of the stored data. Raising it needs a migration from every earlier one.
 pub const FORMAT: u32 = 1;
 /// How long writes wait for the back end before they fail. It covers an etcd election.
 const PATIENCE: Duration = Duration::from_secs(5);
 pub const RETRY: Duration = Duration::from_millis(100);
-/// Only another store that starts at the same moment, or our own late commit, can move the head under a takeover.
-const MAX_TAKEOVER_TRIES: usize = 8;
-/// A new store starts a new multiple of this, and a fence adds one. So no store can take another's start for its own
-/// fence.
-const EPOCHS_A_START: u64 = 1 << 32;
 
+#[derive(Debug)]
 pub enum Failure {
     /// The back end does not answer, or refuses to write. It may recover.
     Unavailable(ApiError),
-    /// The back end no longer holds what memory does, so this process must stop.
-    Superseded(anyhow::Error),
+    /// Trying again will not help: the data is damaged, or this writer is [`Superseded`].
+    Fatal(anyhow::Error),
+}
+
+impl Failure {
+    pub fn unreadable(backend: &impl Backend, error: &anyhow::Error) -> Self {
+        Self::Unavailable(ApiError::unavailable(format_args!("cannot read {}: {error:#}", backend.describe())))
+    }
+
+    pub fn unwritable(backend: &impl Backend, error: &anyhow::Error) -> Self {
+        Self::Unavailable(ApiError::unavailable(format_args!("cannot write to {}: {error:#}", backend.describe())))
+    }
+}
+
+/// The back end no longer holds what this writer's memory does. It names the back end.
+#[derive(Debug)]
+pub struct Superseded(pub String);
+
+impl std::fmt::Display for Superseded {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "another store has taken over {}, or its data was replaced", self.0)
+    }
 }
 
 pub struct Journal<B> {
@@ -36,17 +56,31 @@ pub struct Journal<B> {
     head: Head,
     /// A commit that may have happened, or may yet.
     doubt: Option<Vec<Change>>,
+    /// Followers were told of a commit that was then refused. No other may lead to the same head.
+    needs_fence: bool,
+    lease: Option<Arc<Lease>>,
 }
 
 impl<B: Backend> Journal<B> {
-    /// Takes over as the one writer, then loads every object.
+    /// `state` holds what the back end does at `head`, with which this store has taken over.
+    pub fn new(backend: B, state: SharedState, head: Head, lease: Option<Arc<Lease>>) -> Self {
+        Self { backend, state, head, doubt: None, needs_fence: false, lease }
+    }
+
+    /// Loads every object and takes over, with no regard for other stores.
+    #[cfg(test)]
     pub async fn open(mut backend: B) -> anyhow::Result<Self> {
         let opened = async {
-            let head = take_over(&mut backend).await?;
-            anyhow::Ok((head, load(&mut backend, head.version).await?))
+            let found = layout::head(&mut backend).await?;
+            Ok((found, layout::load(&mut backend, found.unwrap_or(layout::EMPTY).version).await?))
         };
-        let (head, state) = opened.await.with_context(|| format!("cannot open {}", backend.describe()))?;
-        Ok(Self { backend, state: SharedState::new(state), head, doubt: None })
+        let (found, state) = opened.await.map_err(|failure| match failure {
+            Failure::Unavailable(error) => error.into(),
+            Failure::Fatal(error) => error,
+        })?;
+        let head = found.unwrap_or(layout::EMPTY).succeeded()?;
+        assert!(backend.commit(found, head, Vec::new()).await?);
+        Ok(Self::new(backend, SharedState::new(state), head, None))
     }
 
     pub fn state(&self) -> &SharedState {
@@ -67,15 +101,23 @@ impl<B: Backend> Journal<B> {
         let began = Instant::now();
         let give_up = began + PATIENCE;
         while !changes.is_empty() {
+            if self.needs_fence {
+                self.put(Vec::new()).await?;
+            }
             let next = Head { version: self.head.version + changes.len() as u64, ..self.head };
+            let is_proposed = self.state.lock().propose(next, &changes);
             let error = match self.backend.commit(Some(self.head), next, changes.iter().map(entry).collect()).await {
                 Ok(true) => {
                     muster_telemetry::metrics::commit(changes.len(), began.elapsed());
+                    self.lease.iter().for_each(|lease| lease.extend(began));
                     self.publish(next, changes);
                     break;
                 }
                 Ok(false) => return Err(self.superseded()),
-                Err(error) if error.is::<Refused>() => return Err(self.unavailable(&error)),
+                Err(error) if error.is::<Refused>() => {
+                    self.needs_fence = is_proposed;
+                    return Err(self.unavailable(&error));
+                }
                 Err(error) => error,
             };
             tracing::warn!(error = format!("{error:#}"), "a commit's outcome is unknown");
@@ -124,6 +166,33 @@ impl<B: Backend> Journal<B> {
         Ok(Vec::new())
     }
 
+    /// Commits entries that change no version, and are safe to write twice. It raises the epoch as a fence does.
+    async fn put(&mut self, entries: Vec<Entry>) -> Result<(), Failure> {
+        let give_up = Instant::now() + PATIENCE;
+        loop {
+            match self.put_once(entries.clone()).await {
+                Err(Failure::Unavailable(_)) if self.is_in_doubt() && Instant::now() < give_up => sleep(RETRY).await,
+                ended => return ended,
+            }
+        }
+    }
+
+    async fn put_once(&mut self, entries: Vec<Entry>) -> Result<(), Failure> {
+        self.settle().await?;
+        let next = Head { epoch: self.head.epoch + 1, ..self.head };
+        match self.backend.commit(Some(self.head), next, entries).await {
+            Ok(true) => {
+                (self.head, self.needs_fence) = (next, false);
+                Ok(())
+            }
+            Ok(false) => Err(self.superseded()),
+            Err(error) => {
+                self.doubt = (!error.is::<Refused>()).then(Vec::new);
+                Err(self.unavailable(&error))
+            }
+        }
+    }
+
     fn publish(&mut self, head: Head, changes: Vec<Change>) {
         self.head = head;
         let mut state = self.state.lock();
@@ -131,66 +200,14 @@ impl<B: Backend> Journal<B> {
     }
 
     fn unavailable(&self, error: &anyhow::Error) -> Failure {
-        Failure::Unavailable(ApiError::unavailable(format_args!(
-            "cannot write to {}: {error:#}",
-            self.backend.describe()
-        )))
+        Failure::unwritable(&self.backend, error)
     }
 
     fn superseded(&self) -> Failure {
-        Failure::Superseded(anyhow!(
-            "another store has taken over {}, or its data was replaced",
-            self.backend.describe()
-        ))
+        Failure::Fatal(anyhow!(Superseded(self.backend.describe())))
     }
 }
 
-async fn take_over(backend: &mut impl Backend) -> anyhow::Result<Head> {
-    for _ in 0..MAX_TAKEOVER_TRIES {
-        let found = backend.head().await?;
-        let last = match found {
-            Some(head) => head,
-            None if backend.page("").await?.is_empty() => Head { format: FORMAT, epoch: 0, version: 0 },
-            None => bail!("it holds objects but no head record"),
-        };
-        ensure!(last.format == FORMAT, "its data has format {}, and this release reads format {FORMAT}", last.format);
-        let epoch =
-            (last.epoch / EPOCHS_A_START + 1).checked_mul(EPOCHS_A_START).context("the head record is damaged")?;
-        let next = Head { epoch, ..last };
-        if backend.commit(found, next, Vec::new()).await? {
-            return Ok(next);
-        }
-    }
-    bail!("another store keeps writing to it")
-}
-
-async fn load(backend: &mut impl Backend, version: u64) -> anyhow::Result<State> {
-    let (mut state, mut after) = (State::new(version), String::new());
-    loop {
-        let page = backend.page(&after).await?;
-        let Some((last, _)) = page.last() else { return Ok(state) };
-        after.clone_from(last);
-        for (key, json) in page {
-            let (resource, namespace, name) = split(&key).with_context(|| format!("the key {key:?} is damaged"))?;
-            // Left in place: a later release may have stored it, and will find it again.
-            let Some(kind) = muster_kinds::by_resource(resource) else { continue };
-            let record = Record::restore(kind, Key::new(namespace, name), &json);
-            state.restore(Arc::new(record.with_context(|| format!("the object {key:?} is damaged"))?));
-        }
-    }
-}
-
-/// The key is `resource/namespace/name`.
 fn entry(change: &Change) -> Entry {
-    let Record { kind, key, .. } = &*change.after;
-    Entry {
-        key: format!("{}/{}/{}", kind.resource, key.namespace, key.name),
-        value: change.live().map(|live| live.json.clone()),
-    }
-}
-
-fn split(key: &str) -> Option<(&str, &str, &str)> {
-    let (resource, rest) = key.split_once('/')?;
-    let (namespace, name) = rest.split_once('/')?;
-    Some((resource, namespace, name))
+    Entry { key: stored_key(&change.after), value: change.live().map(|live| live.json.clone()) }
 }

@@ -1,0 +1,106 @@
+//! Keeps etcd from filling up with history, and frees what it can once it has.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use muster_foreign_proto::etcd::etcdserverpb::alarm_request::AlarmAction;
+use muster_foreign_proto::etcd::etcdserverpb::kv_client::KvClient;
+use muster_foreign_proto::etcd::etcdserverpb::maintenance_client::MaintenanceClient;
+use muster_foreign_proto::etcd::etcdserverpb::{
+    AlarmRequest, AlarmType, CompactionRequest, DefragmentRequest, StatusRequest,
+};
+use muster_rpc::status::root_cause;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+use super::members::{CALL_TIMEOUT, Members};
+
+/// etcd keeps all history until told otherwise. Only a write brings a compaction, which leaves an idle disk alone.
+pub const COMPACT_AFTER_BYTES: usize = 16 * 1024 * 1024;
+const COMPACT_AFTER: Duration = Duration::from_secs(300);
+/// Between two tries to make room.
+const REST: Duration = Duration::from_secs(5);
+/// With less than this share of its file free, etcd would be full again at once.
+const WORTH_FREEING: f64 = 0.1;
+
+pub struct Upkeep {
+    members: Arc<Members>,
+    /// When the last compaction began and the revision then, which the next goes up to, so that recent history stays.
+    last: Option<(Instant, i64)>,
+    bytes_since: usize,
+    making_room: Option<JoinHandle<()>>,
+}
+
+impl Upkeep {
+    pub fn new(members: Arc<Members>) -> Self {
+        Self { members, last: None, bytes_since: 0, making_room: None }
+    }
+
+    /// A process's first commit is always due, or a store that often restarts would never compact.
+    pub fn compact_if_due(&mut self, written: usize, revision: i64) {
+        self.bytes_since += written;
+        let up_to = match self.last {
+            None => revision,
+            Some((at, then)) if self.bytes_since >= COMPACT_AFTER_BYTES || at.elapsed() >= COMPACT_AFTER => then,
+            Some(_) => return,
+        };
+        (self.last, self.bytes_since) = (Some((Instant::now(), revision)), 0);
+        let channel = self.members.in_use();
+        tokio::spawn(async move {
+            // The next round covers one that fails.
+            if let Err(status) = compact(channel, up_to, false).await {
+                tracing::warn!(error = root_cause(&status), "cannot compact etcd");
+            }
+        });
+    }
+
+    pub fn make_room(&mut self) {
+        if self.making_room.as_ref().is_none_or(JoinHandle::is_finished) {
+            let members = self.members.clone();
+            self.making_room = Some(tokio::spawn(async move {
+                match make_room(&members).await {
+                    Ok(true) => tracing::info!("etcd was full: compacted and defragmented it, and disarmed its alarm"),
+                    Ok(false) => tracing::warn!("etcd is full, and has no history worth dropping"),
+                    Err(status) => tracing::warn!(error = root_cause(&status), "etcd is full, and cannot be tidied"),
+                }
+                sleep(REST).await;
+            }));
+        }
+    }
+}
+
+async fn compact(channel: Channel, revision: i64, physical: bool) -> Result<(), Status> {
+    match KvClient::new(channel).compact(CompactionRequest { revision, physical }).await {
+        // OutOfRange: someone else has compacted as far.
+        Err(status) if status.code() != Code::OutOfRange => Err(status),
+        _ => Ok(()),
+    }
+}
+
+/// A member stalls while it is defragmented, so they take turns. One that is away is left out, and raises the alarm anew
+/// if it comes back full.
+async fn make_room(members: &Members) -> Result<bool, Status> {
+    let mut client = MaintenanceClient::new(members.in_use());
+    let revision = client.status(StatusRequest {}).await?.into_inner().header.unwrap_or_default().revision;
+    compact(members.in_use(), revision, true).await?;
+    let mut has_room = false;
+    for channel in members.all() {
+        let mut member = MaintenanceClient::new(channel.clone());
+        let Ok(Ok(status)) = timeout(CALL_TIMEOUT, member.status(StatusRequest {})).await else { continue };
+        let (size, in_use) = (status.get_ref().db_size, status.get_ref().db_size_in_use);
+        if (size - in_use) as f64 >= size as f64 * WORTH_FREEING {
+            member.defragment(DefragmentRequest {}).await?;
+            has_room = true;
+        }
+    }
+    if has_room {
+        let raised = client.alarm(AlarmRequest::default()).await?.into_inner().alarms;
+        for each in raised.into_iter().filter(|each| each.alarm() == AlarmType::Nospace) {
+            let action = AlarmAction::Deactivate.into();
+            client.alarm(AlarmRequest { action, member_id: each.member_id, alarm: each.alarm }).await?;
+        }
+    }
+    Ok(has_room)
+}
