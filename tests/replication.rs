@@ -9,8 +9,8 @@ use std::collections::BTreeSet;
 use futures_util::StreamExt;
 use http::Method;
 use muster_objects::Reason;
-use muster_testkit::objects::{condition, name, pod, replication_controller};
-use muster_testkit::{Cluster, until};
+use muster_testkit::objects::{condition, is_ready, name, pod, replication_controller};
+use muster_testkit::{Cluster, Signal, signal, until};
 use serde_json::{Value, json};
 
 const CONTROLLERS: &str = "replicationcontrollers";
@@ -49,6 +49,53 @@ async fn a_deleted_pod_and_a_failed_pod_are_replaced() {
     let read = async || cluster.items("pods?fieldSelector=status.phase%3DRunning").await;
     let survivors = |now: &Vec<Value>| pods.iter().filter(|old| now.iter().any(|new| name(new) == name(old))).count();
     until("two new pods", read, |now| now.len() == 3 && survivors(now) == 1).await;
+}
+
+#[tokio::test]
+async fn a_lost_pod_is_covered_until_it_returns_and_its_spare_stays_once_it_is_deleted() {
+    let cluster = support::cluster().nodes(3).start().await;
+    until(
+        "three Ready nodes",
+        async || cluster.items("/api/v1/nodes").await,
+        |nodes| nodes.iter().filter(|node| is_ready(node)).count() == 3,
+    )
+    .await;
+    cluster.create(CONTROLLERS, &replication_controller("web", 1)).await;
+    let spec = json!({"selector": {"app": "web"}, "ports": [{"port": 80}]});
+    cluster.create("services", &json!({"metadata": {"name": "web"}, "spec": spec})).await;
+    let original = cluster.ready_pods("web", 1).await.remove(0);
+    let kubelet = cluster.process(original["spec"]["nodeName"].as_str().unwrap()).pid;
+    let leads_to = async |pod: &Value| {
+        let is_only = |addresses: &Value| addresses[0]["targetRef"]["name"] == name(pod) && addresses[1].is_null();
+        cluster.once("endpoints/web", name(pod), |endpoints| is_only(&endpoints["subsets"][0]["addresses"])).await
+    };
+    let cover = async || {
+        signal(kubelet, Signal::STOP);
+        let is_spare =
+            |pod: &Value| is_ready(pod) && pod["metadata"]["annotations"]["muster.io/covers"] == name(&original);
+        let read = async || cluster.items("pods").await.into_iter().find(is_spare);
+        let spare = until("a Ready spare", read, Option::is_some).await.unwrap();
+        leads_to(&spare).await;
+        spare
+    };
+    let spare = cover().await;
+    assert_eq!(spare["metadata"]["annotations"]["muster.io/slot"], original["metadata"]["uid"]);
+    cluster.once(WEB, "one slot", |web| web["status"]["replicas"] == 1 && web["status"]["readyReplicas"] == 1).await;
+
+    signal(kubelet, Signal::CONT);
+    leads_to(&original).await;
+    let back = cluster.ready_pods("web", 1).await.remove(0);
+    assert_eq!((name(&back), &back["status"]["containerStatuses"][0]["restartCount"]), (name(&original), &json!(0)));
+
+    let spare = cover().await;
+    cluster.delete(&format!("pods/{}", name(&original))).await;
+    let is_ordinary = |pod: &Value| pod["metadata"]["annotations"]["muster.io/covers"].is_null();
+    cluster.once(&format!("pods/{}", name(&spare)), "promoted", is_ordinary).await;
+    signal(kubelet, Signal::CONT);
+    let is_told = |events: &Vec<Value>| {
+        ["Covered", "Returned", "Promoted"].iter().all(|reason| events.iter().any(|event| event["reason"] == *reason))
+    };
+    until("an event for each step", async || cluster.items("events").await, is_told).await;
 }
 
 #[tokio::test]
