@@ -9,17 +9,20 @@ mod event;
 mod field;
 mod json;
 mod kind;
+mod limit_range;
 mod metadata;
 mod namespace;
 mod node;
 mod pod;
 mod pod_spec;
 mod replication_controller;
+mod resource_quota;
 mod service;
 mod table;
 mod unheeded;
 
 pub use kind::{Kind, SelectableField};
+pub use limit_range::{fill_from_limit_ranges, limit_range_violations};
 pub use pod::tolerate_trouble;
 pub use service::{needs_health_check_port, needs_node_ports};
 pub use table::Column;
@@ -31,10 +34,12 @@ pub fn all() -> &'static [Kind] {
         config_map::KIND,
         endpoints::KIND,
         event::KIND,
+        limit_range::KIND,
         namespace::KIND,
         node::KIND,
         pod::KIND,
         replication_controller::KIND,
+        resource_quota::KIND,
         service::KIND,
         endpoint_slice::KIND,
     ];

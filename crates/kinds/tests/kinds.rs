@@ -294,6 +294,65 @@ fn a_field_that_is_not_acted_on_draws_a_warning_and_a_default_does_not() {
 }
 
 #[test]
+fn quotas_and_limit_ranges_are_held_to_their_rules() {
+    let faults_of = |part, spec: Value| {
+        let mut object = sample(part, json!({"spec": spec}));
+        Vec::from_iter(faults(kind_of(&object).prepare_create(&mut object))).join(", ")
+    };
+    let selecting = |expression: Value| json!({"scopeSelector": {"matchExpressions": [expression]}});
+    for (spec, expected) in [
+        (json!({"hard": {"count/a.b": "1", "requests.a.b/gpu": "1", "secrets": "0", "hugepages-2Mi": "1Gi"}}), ""),
+        (json!({"hard": {"cpus": "1", "pods": "1.5"}}), "spec.hard[cpus] Invalid, spec.hard[pods] Invalid"),
+        (json!({"hard": {"cpu": "-1"}}), "spec.hard[cpu] Invalid"),
+        (json!({"hard": {"cpu": "1"}, "scopes": ["BestEffort"]}), "spec.scopes Invalid"),
+        (json!({"scopes": ["Terminating", "NotTerminating"]}), "spec.scopes Invalid"),
+        (json!({"scopes": ["Other"]}), "spec.scopes Invalid"),
+        (
+            selecting(json!({"scopeName": "PriorityClass", "operator": "In"})),
+            "spec.scopeSelector.matchExpressions.values Required",
+        ),
+        (
+            selecting(json!({"scopeName": "BestEffort", "operator": "DoesNotExist"})),
+            "spec.scopeSelector.matchExpressions.operator Invalid",
+        ),
+    ] {
+        assert_eq!(faults_of("resourcequota", spec), expected);
+    }
+    let quota = created("resourcequota", json!({}));
+    assert_eq!(update_faults(&quota, json!({"spec": {"scopes": ["BestEffort"]}})), ["spec.scopes Invalid"]);
+    assert_eq!(warned_fields("resourcequota", json!({"spec": {"hard": {"a.b/gpu": "1"}}})), ["spec.hard[a.b/gpu]"]);
+    for (item, expected) in [
+        (json!({"type": "Pod", "min": {"cpu": "2"}, "max": {"cpu": "1"}}), "min[cpu] Invalid"),
+        (json!({"type": "Pod", "default": {"cpu": "1"}}), "default Forbidden"),
+        (
+            json!({"type": "Container", "default": {"cpu": "1"}, "defaultRequest": {"cpu": "2"}}),
+            "defaultRequest[cpu] Invalid",
+        ),
+        (json!({"type": "Container", "maxLimitRequestRatio": {"cpu": "500m"}}), "maxLimitRequestRatio[cpu] Invalid"),
+        (json!({"type": "PersistentVolumeClaim"}), "limits Required"),
+        (json!({"type": "Node"}), "type Invalid"),
+    ] {
+        assert_eq!(faults_of("limitrange", json!({"limits": [item]})), format!("spec.limits[0].{expected}"));
+    }
+}
+
+#[test]
+fn a_limit_range_takes_its_defaults_from_its_bounds_and_bounds_claims() {
+    let limits = json!([
+        {"type": "Container", "max": {"cpu": "1"}, "min": {"memory": "1Mi"}},
+        {"type": "PersistentVolumeClaim", "min": {"storage": "1Gi"}, "max": {"storage": "2Gi"}},
+    ]);
+    let ranges = [created("limitrange", json!({"spec": {"limits": limits}}))];
+    assert_eq!(ranges[0]["spec"]["limits"][0]["defaultRequest"], json!({"cpu": "1", "memory": "1Mi"}));
+    let violations = |size: &str| {
+        let claim = json!({"spec": {"resources": {"requests": {"storage": size}}}});
+        muster_kinds::limit_range_violations("persistentvolumeclaims", &claim, &ranges).unwrap()
+    };
+    assert_eq!(violations("2Gi"), [""; 0]);
+    assert_eq!(violations("3Gi"), ["maximum storage usage per PersistentVolumeClaim is 2Gi, but request is 3Gi"]);
+}
+
+#[test]
 fn every_path_in_the_registry_exists_in_the_schema() {
     let leads_somewhere = |kind: &str, steps: &[&str]| {
         let nest = |inner, step: &&str| match step.strip_suffix("[*]") {

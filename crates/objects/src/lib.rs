@@ -1,11 +1,13 @@
 //! The vocabulary that every service shares: errors, keys, metadata, quantities and selectors. It does no I/O.
 
+pub mod demand;
 pub mod error;
 pub mod meta;
 pub mod names;
 pub mod network;
 pub mod pod;
 pub mod quantity;
+pub mod quota;
 pub mod resources;
 pub mod selector;
 pub mod slot;

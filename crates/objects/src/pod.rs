@@ -1,5 +1,7 @@
 //! Facts about pods on which several services must agree.
 
+use std::borrow::Borrow;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Resources;
@@ -37,27 +39,35 @@ struct Requirements {
 }
 
 /// The room that a pod takes on its node, one `pods` included.
-///
-/// Init containers run one at a time, each beside the sidecars before it. Sidecars then stay beside the main containers.
 pub fn requests(
     containers: &[ContainerDemand],
     init_containers: &[ContainerDemand],
     overhead: &Resources,
 ) -> Resources {
+    let init = init_containers.iter().map(|it| (&it.resources.requests, it.restart_policy.as_deref()));
+    let mut room = peak(containers.iter().map(|it| &it.resources.requests), init);
+    room.add(overhead);
+    room.pods = 1;
+    room
+}
+
+/// The most that ever runs at once. Each init container comes with its restart policy.
+///
+/// Init containers run one at a time, each beside the sidecars before it. Sidecars then stay beside the main containers.
+pub(crate) fn peak<'a, R: Borrow<Resources>>(
+    containers: impl Iterator<Item = R>,
+    init_containers: impl Iterator<Item = (R, Option<&'a str>)>,
+) -> Resources {
     let (mut running, mut peak) = (Resources::default(), Resources::default());
-    for container in init_containers {
-        running.add(&container.resources.requests);
+    for (amounts, restart_policy) in init_containers {
+        running.add(amounts.borrow());
         peak.raise_to(&running);
-        if container.restart_policy.as_deref() != Some("Always") {
-            running.subtract(&container.resources.requests);
+        if restart_policy != Some("Always") {
+            running.subtract(amounts.borrow());
         }
     }
-    for container in containers {
-        running.add(&container.resources.requests);
-    }
+    containers.for_each(|amounts| running.add(amounts.borrow()));
     peak.raise_to(&running);
-    peak.add(overhead);
-    peak.pods = 1;
     peak
 }
 

@@ -48,6 +48,20 @@ impl Quantity {
         Self { notation: Notation::Binary, ..Self::from_units(bytes) }
     }
 
+    /// As [`Self::from_millis`], for a sum that may need more than 64 bits. It is capped like any quantity.
+    pub fn from_wide_millis(millis: i128) -> Self {
+        Self { nanos: millis.saturating_mul(1_000_000).clamp(-MAX_NANOS, MAX_NANOS), notation: Notation::Decimal }
+    }
+
+    pub fn in_notation_of(self, other: Self) -> Self {
+        Self { notation: other.notation, ..self }
+    }
+
+    /// Thousandths, rounded up, and exact for any magnitude.
+    pub fn wide_millis(self) -> i128 {
+        self.rounded_to_millis().nanos / 1_000_000
+    }
+
     /// Whole units, rounded up.
     pub fn units(self) -> i64 {
         self.in_steps_of(NANOS)

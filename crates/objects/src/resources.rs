@@ -8,6 +8,8 @@ use crate::Quantity;
 
 pub const CPU: &str = "cpu";
 pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
+/// Followed by the size of a page.
+pub const HUGE_PAGES: &str = "hugepages-";
 pub const MEMORY: &str = "memory";
 pub const PODS: &str = "pods";
 

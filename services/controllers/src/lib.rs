@@ -1,8 +1,9 @@
-//! Endpoints, garbage collection, namespace deletion and event expiry.
+//! Endpoints, quota checks, garbage collection, namespace deletion and event expiry.
 
 mod collector;
 mod endpoints;
 mod events;
+mod quota;
 
 use std::net::SocketAddrV4;
 use std::time::Duration;
@@ -27,6 +28,9 @@ pub struct Args {
     /// The most events kept; beyond it, the oldest go early
     #[arg(long, value_name = "N", default_value_t = 10_000)]
     max_events: usize,
+    /// How often each quota's status is checked against the objects
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_period)]
+    resource_quota_sync_period: Duration,
     /// The gateways' addresses as pods reach them, which become the endpoints of the Service `kubernetes`
     #[arg(long, value_name = "IP:PORT,...", value_delimiter = ',', value_parser = parse_endpoint)]
     advertise_api: Vec<SocketAddrV4>,
@@ -38,6 +42,11 @@ fn parse_endpoint(text: &str) -> Result<SocketAddrV4, &'static str> {
     check_endpoint_address((*address.ip()).into()).map(|()| address)
 }
 
+fn parse_period(text: &str) -> Result<Duration, String> {
+    let period = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    if period.is_zero() { Err("must be longer than zero".into()) } else { Ok(period) }
+}
+
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let (credentials, server) = args.service.open()?;
     let store = Store::connect(&credentials, &args.store)?;
@@ -47,6 +56,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             never = muster_control::run(Collector::new(&store), &store) => never,
             never = muster_control::run(EndpointsController::new(&store, &args.advertise_api), &store) => never,
             never = muster_control::run(EventSweeper::new(&store, retention), &store) => never,
+            never = quota::run(&store, args.resource_quota_sync_period) => never,
         }
     };
     server.run_with(lead(&store, Service::Controllers.name(), term)).await

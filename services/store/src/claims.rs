@@ -14,6 +14,7 @@ use muster_objects::well_known::{NODES, SERVICES};
 use serde_json::Value;
 
 use crate::record::{Record, items, text};
+use crate::write::Accounts;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Ranges {
@@ -72,7 +73,7 @@ pub fn port_number(value: &Value) -> Option<u32> {
     value.as_u64()?.try_into().ok()
 }
 
-/// Who holds what.
+/// Who holds what, and how much of each quota is used.
 #[derive(Default)]
 pub struct Ledger {
     numbers: BTreeMap<(Pool, u32), Key>,
@@ -80,10 +81,12 @@ pub struct Ledger {
     run_ends: BTreeSet<(Pool, u32)>,
     /// By their first address, with their last.
     pod_ranges: BTreeMap<(IpAddr, Key), IpAddr>,
+    pub accounts: Accounts,
 }
 
 impl Ledger {
     pub fn replace(&mut self, old: Option<&Record>, new: Option<&Record>) {
+        self.accounts.replace(old, new);
         if old.map(|old| &old.claims) == new.map(|new| &new.claims) {
             return;
         }

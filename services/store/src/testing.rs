@@ -39,9 +39,44 @@ impl Bench {
 
     /// Decides and applies. Gives the object afterwards.
     pub fn write(&mut self, write: Write) -> Result<Value, ApiError> {
-        let decision = self.decide(write)?;
-        decision.change.into_iter().for_each(|change| self.state.apply(change));
+        self.round(vec![(self.caller.clone(), write)]).remove(0)
+    }
+
+    /// As the writer does: in as few commits as hold them, and with the status of the quotas that they use.
+    pub fn round(&mut self, writes: Vec<(Identity, Write)>) -> Vec<Result<Value, ApiError>> {
+        let mut staged = Staged::default();
+        let results = writes.into_iter().map(|(caller, write)| self.stage(&mut staged, &caller, write)).collect();
+        for write in staged.take_quota_writes(&self.state) {
+            self.stage(&mut staged, &Identity::administrator(), write).unwrap();
+        }
+        self.commit(&mut staged);
+        results
+    }
+
+    fn stage(&mut self, staged: &mut Staged, caller: &Identity, write: Write) -> Result<Value, ApiError> {
+        let random = &mut fastrand::Rng::with_seed(1);
+        let decision = Context { state: &self.state, staged, policy: &self.policy, caller, now: self.now, random }
+            .decide(write)?;
+        if let Some(change) = decision.change {
+            if !staged.has_room_for(&change) {
+                self.commit(staged);
+            }
+            staged.push(change);
+        }
         Ok(serde_json::from_slice(&decision.result.object.unwrap().json).unwrap())
+    }
+
+    fn commit(&mut self, staged: &mut Staged) {
+        staged.take().into_iter().for_each(|change| self.state.apply(change));
+    }
+
+    /// Keeps nothing but the objects.
+    pub fn restart(&mut self) {
+        let mut loaded = State::new(self.state.version());
+        for kind in muster_kinds::all() {
+            self.state.select(&Filter::namespace(kind, ""), None).for_each(|record| loaded.restore(record.clone()));
+        }
+        self.state = loaded;
     }
 
     pub fn get(&self, target: &Target) -> Option<Value> {

@@ -60,7 +60,7 @@ fn round_requirements(resources: &mut Value) {
     round_amounts(resources.get_mut("requests"));
 }
 
-fn round_amounts(amounts: Option<&mut Value>) {
+pub fn round_amounts(amounts: Option<&mut Value>) {
     for amount in amounts.and_then(Value::as_object_mut).into_iter().flat_map(|amounts| amounts.values_mut()) {
         if let Ok(exact) = amount.text().parse::<Quantity>()
             && exact.rounded_to_millis() != exact

@@ -15,10 +15,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use muster_objects::names;
 use serde_json::Value;
 
-pub use self::defaults::{TERMINATION_LOG, fill_defaults};
+pub use self::defaults::{TERMINATION_LOG, fill_defaults, round_amounts};
 pub use self::network::{PORTS, check_ip, check_port_name};
 pub use self::placement::TAINT_EFFECTS;
-pub use self::resources::check_amount;
+pub use self::resources::{check_amount, check_resource_name};
 use crate::field::{Field, list_of};
 use crate::metadata;
 

@@ -4,15 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::{Container, PodSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity as QuantityText;
-use muster_objects::resources::{CPU, EPHEMERAL_STORAGE, MEMORY, PODS};
+use muster_objects::resources::{CPU, EPHEMERAL_STORAGE, HUGE_PAGES, MEMORY, PODS};
 use muster_objects::{Quantity, names};
 
 use super::container_lists;
 use crate::field::{Field, list_of};
 
 type Amounts = Option<BTreeMap<String, QuantityText>>;
-
-const HUGE_PAGES: &str = "hugepages-";
 
 pub fn check_pod(spec: &PodSpec, at: &Field) {
     check_amounts(&spec.overhead, &at.child("overhead"));
@@ -78,7 +76,7 @@ fn check_requirements(ResourceRequirements { limits, requests, .. }: &ResourceRe
 fn check_amounts(amounts: &Amounts, at: &Field) {
     for (name, QuantityText(amount)) in amounts.iter().flatten() {
         let at = at.key(name);
-        at.spelled(name, check_name);
+        at.spelled(name, check_resource_name);
         check_amount(name, amount, &at);
         if let Some(page) = name.strip_prefix(HUGE_PAGES) {
             let [page, total] = [page, amount].map(|size| size.parse().map_or(0, Quantity::units));
@@ -89,7 +87,7 @@ fn check_amounts(amounts: &Amounts, at: &Field) {
     }
 }
 
-fn check_name(name: &str) -> Result<(), &'static str> {
+pub fn check_resource_name(name: &str) -> Result<(), &'static str> {
     names::check_qualified_name(name)?;
     let standard = [CPU, MEMORY, EPHEMERAL_STORAGE].contains(&name) || name.starts_with(HUGE_PAGES);
     if standard || (name.contains('/') && !name.starts_with("requests.")) {

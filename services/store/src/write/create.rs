@@ -37,6 +37,7 @@ impl Context<'_> {
         set(metadata, "generation", kind.has_generation.then_some(1));
         if kind.resource == PODS {
             muster_kinds::tolerate_trouble(&mut object, self.policy.toleration_seconds());
+            muster_kinds::fill_from_limit_ranges(&mut object, &self.limit_ranges(&address)?);
         }
         warnings.extend(kind.prepare_create(&mut object).map_err(|causes| ApiError::invalid(kind.kind, name, causes))?);
         if self.get(kind, &address.key).is_some() {

@@ -1,5 +1,6 @@
 //! Decides one write: a synchronous function from the objects, the caller and the time to a change or a refusal.
 
+mod accounts;
 mod address;
 mod allocate;
 mod bulk;
@@ -7,11 +8,15 @@ mod cover;
 mod create;
 mod decode;
 mod delete;
+mod limits;
 mod narrow;
 #[cfg(test)]
 mod network_tests;
 mod part;
 mod patch;
+mod quota;
+#[cfg(test)]
+mod quota_tests;
 mod restrict;
 mod staged;
 #[cfg(test)]
@@ -22,13 +27,14 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use muster_kinds::Kind;
-use muster_objects::well_known::CONFIG_MAPS;
+use muster_objects::well_known::{CONFIG_MAPS, RESOURCE_QUOTAS};
 use muster_objects::{ApiError, Key, Reason};
 use muster_proto::v1::write::Operation;
 use muster_proto::v1::{Preconditions, Write, WriteOptions, WriteResult};
 use muster_rpc::Identity;
 use serde_json::{Map, Value};
 
+pub use self::accounts::Accounts;
 pub use self::address::{Address, kind_of};
 pub use self::allocate::api_service;
 pub use self::delete::SYSTEM_NAMESPACES;
@@ -104,7 +110,11 @@ impl Context<'_> {
         }?;
         restrict::check(self.caller, &draft)?;
         cover::guard(self.caller, &mut draft, is_document)?;
+        self.check_limit_ranges(&draft)?;
         self.allocate(&mut draft)?;
+        if draft.address.kind.resource == RESOURCE_QUOTAS && is_document && draft.part == Part::Whole {
+            self.fill_quota_status(&mut draft)?;
+        }
         let max_bytes = match draft.address.kind.resource {
             _ if is_deletion => MAX_OBJECT_BYTES + STATUS_ROOM_BYTES + DELETION_MARK_BYTES,
             // It has no status, and base64 makes its binary data a third larger.
@@ -148,6 +158,9 @@ impl Context<'_> {
         if after.json.len() > before.as_ref().map_or(0, |before| before.json.len()).max(max_bytes) {
             let message = format!("the object would take {} bytes, and the limit is {max_bytes}", after.json.len());
             return Err(ApiError::new(Reason::RequestEntityTooLarge, message).about(kind.resource, &after.key.name));
+        }
+        if !removed {
+            self.check_quotas(&after, before.is_none())?;
         }
         let result = WriteResult { object: Some(part.view(&after)?), warnings, removed };
         Ok(Decision { result, change: (!options.dry_run).then_some(Change { before, after, removed, traceparent }) })

@@ -1,10 +1,12 @@
 //! Changes that are decided but not yet durable. Later writes build on them, and readers do not see them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use muster_kinds::Kind;
 use muster_objects::Key;
 
+use super::quota::Layers;
 use crate::backend::{MAX_COMMIT_BYTES, MAX_COMMIT_ENTRIES};
 use crate::claims::Ledger;
 use crate::record::Change;
@@ -18,6 +20,9 @@ pub struct Staged {
     positions: HashMap<(&'static str, Key), usize>,
     ledger: Ledger,
     bytes: usize,
+    pub(super) layers: Layers,
+    /// The namespaces and resources whose quotas may show an old usage. It outlasts a commit.
+    pub(super) touched: BTreeSet<(Arc<str>, &'static str)>,
 }
 
 impl Staged {
@@ -35,7 +40,11 @@ impl Staged {
     }
 
     pub fn get(&self, kind: &Kind, key: &Key) -> Option<&Change> {
-        self.changes.get(*self.positions.get(&(kind.resource, key.clone()))?)
+        self.changes.get(self.position(kind.resource, key)?)
+    }
+
+    pub(super) fn position(&self, resource: &'static str, key: &Key) -> Option<usize> {
+        self.positions.get(&(resource, key.clone())).copied()
     }
 
     pub fn latest_version_of(&self, kind: &Kind) -> Option<u64> {
@@ -56,11 +65,14 @@ impl Staged {
         self.bytes += size(&change);
         self.ledger.replace(None, change.live().map(|record| &**record));
         self.positions.insert((change.after.kind.resource, change.after.key.clone()), self.len());
+        self.touched.insert((change.after.key.namespace.clone(), change.after.kind.resource));
         self.changes.push(change);
     }
 
     pub fn take(&mut self) -> Vec<Change> {
-        std::mem::take(self).changes
+        let Self { changes, touched, .. } = std::mem::take(self);
+        self.touched = touched;
+        changes
     }
 }
 
