@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use muster_control::{Controller, Mirror, Outcome, Plan, Recorder, Store};
-use muster_objects::well_known::{PODS, REPLICATION_CONTROLLERS};
+use muster_control::{Change, Controller, Mirror, Outcome, Plan, Recorder, Store};
+use muster_objects::well_known::{LIMIT_RANGES, PODS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS};
 use muster_proto::v1::{Collection, Write};
 use muster_rpc::Service;
+use serde::de::IgnoredAny;
 
 use crate::pod::Pod;
 use crate::replicas::{Replicas, Uid};
@@ -15,6 +16,9 @@ use crate::set::{REPLICATION_CONTROLLER, Set};
 pub struct ReplicaController {
     controllers: Mirror<Set>,
     pods: Mirror<Pod>,
+    /// These two only end a back-off early, so no plan waits for them.
+    quotas: Mirror<IgnoredAny>,
+    limit_ranges: Mirror<IgnoredAny>,
     replicas: Replicas,
     recorder: Recorder,
 }
@@ -24,9 +28,15 @@ impl ReplicaController {
         Self {
             controllers: Mirror::new(store, Collection::all(REPLICATION_CONTROLLERS)),
             pods: Mirror::new(store, Collection::all(PODS)),
+            quotas: Mirror::new(store, Collection::all(RESOURCE_QUOTAS)),
+            limit_ranges: Mirror::new(store, Collection::all(LIMIT_RANGES)),
             replicas: Replicas::new(fastrand::Rng::new(), eviction_timeout),
             recorder: Recorder::start(store, Service::ReplicationController.name(), ""),
         }
+    }
+
+    fn limited_by(&self, changes: &[Change<IgnoredAny>]) -> Vec<Uid> {
+        changes.iter().flat_map(|change| self.replicas.limits_changed(&change.key.namespace)).collect()
     }
 
     fn record_events(&mut self) {
@@ -52,6 +62,8 @@ impl Controller for ReplicaController {
                 concerned.dedup();
                 concerned
             }
+            changes = self.quotas.changed() => self.limited_by(&changes),
+            changes = self.limit_ranges.changed() => self.limited_by(&changes),
         }
     }
 

@@ -32,6 +32,8 @@ pub struct Replicas {
     owned: Index<Box<str>>,
     /// Adoptable pods, by the [`term`] of each of their labels.
     strays: Index<u64>,
+    /// Sets whose last plan tried to create pods, by namespace.
+    creating: Index<Arc<str>, Uid>,
     random: fastrand::Rng,
     eviction_timeout: Duration,
     ration: Ration,
@@ -65,8 +67,8 @@ fn stray_terms<'a>(key: &'a Key, pod: &'a Pod) -> impl Iterator<Item = u64> {
 
 impl Replicas {
     pub fn new(random: fastrand::Rng, eviction_timeout: Duration) -> Self {
-        let (selecting, owned, strays, ration, events) = Default::default();
-        Self { sets: HashMap::new(), selecting, owned, strays, random, eviction_timeout, ration, events }
+        let (selecting, owned, strays, creating, ration, events) = Default::default();
+        Self { sets: HashMap::new(), selecting, owned, strays, creating, random, eviction_timeout, ration, events }
     }
 
     /// Those of the calls to [`Self::plan`] and [`Self::applied`] so far.
@@ -78,6 +80,9 @@ impl Replicas {
         let before = old.and_then(|old| self.sets.remove_entry(&*old.metadata.uid));
         if let Some((uid, entry)) = &before {
             self.selecting.remove(&set_term(&key, &entry.set), uid);
+            if new.as_ref().is_none_or(|set| *set.metadata.uid != **uid) {
+                self.creating.remove(&key.namespace, uid);
+            }
         }
         let set = new?;
         let uid = Uid::from(&*set.metadata.uid);
@@ -122,6 +127,11 @@ impl Replicas {
         }
     }
 
+    /// The sets that may be waiting out a refusal, and should try again now that a quota or a limit has changed.
+    pub fn limits_changed(&self, namespace: &str) -> impl Iterator<Item = Uid> {
+        self.creating.get(namespace).cloned()
+    }
+
     pub fn plan(&mut self, uid: &str, pods: &Cache<Pod>, now: Timestamp) -> Plan {
         let Some(Entry { kind, key, set, memory, sent }) = self.sets.get_mut(uid) else { return Plan::default() };
         let member = |pod| pods.get(pod).filter(|_| pod.namespace == key.namespace).map(|view| (pod, &**view));
@@ -132,6 +142,11 @@ impl Replicas {
         if granted < decision.cover.wanted.len() {
             decision.cover.wanted.truncate(granted);
             decision.wake_within(RATION_WAIT);
+        }
+        if decision.create + granted > 0 {
+            self.creating.insert(key.namespace.clone(), uid.into());
+        } else {
+            self.creating.remove(&key.namespace, &uid.into());
         }
         if decision.satisfied {
             memory.pace.refusal = None;

@@ -203,10 +203,13 @@ fn a_refused_set_says_why_once_and_then_tries_one_pod_at_a_time() {
     assert_eq!([(); 4].map(|()| world.turn()), [20, 2, 1, 1]);
     let failure = &world.store.sets["a"]["status"]["conditions"][0];
     assert_eq!([&failure["reason"], &failure["message"]], ["FailedCreate", r#"pods "a-" is forbidden: no room"#]);
+    let woken = |world: &World| ["n", "other"].map(|namespace| world.replicas.limits_changed(namespace).count());
+    assert_eq!(woken(&world), [1, 0]);
 
     world.store.full = false;
     let counts = [(); 6].map(|()| (world.turn(), world.store.count("a")).1);
     assert_eq!(counts, [1, 3, 7, 15, 20, 20]);
+    assert_eq!(woken(&world), [0, 0]);
     assert_eq!(world.store.sets["a"]["status"]["conditions"], Value::Null);
 }
 
