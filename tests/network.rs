@@ -12,7 +12,7 @@ use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
 use muster_testkit::objects::{self, name};
-use muster_testkit::{Cluster, Signal, eventually, isolated, until};
+use muster_testkit::{Cluster, Signal, eventually, isolated, signal, until};
 use serde_json::{Value, json};
 
 use self::machines::{Machines, ask, inside, shell};
@@ -148,6 +148,7 @@ machine_tests! {
     services_follow_their_policies_between_machines => follow_policies;
     a_udp_client_on_one_port_follows_the_endpoints => follow_udp_endpoints;
     rules_outlive_a_proxy_and_return_after_a_flush => disturb_the_rules;
+    rules_routes_and_names_return_after_a_reboot_without_the_store => reboot_while_cut_off;
 }
 
 async fn expect(from: &str, address: &str, answer: &str) {
@@ -268,4 +269,33 @@ async fn disturb_the_rules(machines: &mut Machines) {
     );
     machines.start_proxy("a");
     machines.warning("table \"inet wall\" drops forwarded packets").await;
+}
+
+async fn reboot_while_cut_off(machines: &mut Machines) {
+    let address = &machines.service("web", json!({"clusterIP": "10.96.200.201", "ports": [{"port": 81}]})).await;
+    machines.endpoints("web", "TCP", &["c1"]).await;
+    expect("a1", address, "c1 10.244.1.11").await;
+    let (store, file) = (machines.cluster.process("store").pid, machines.cluster.dir().join("a-data/network.json"));
+    let read = async || std::fs::read_to_string(&file).unwrap_or_default();
+    until("a saved endpoint", read, |saved| saved.contains("10.244.3.11")).await;
+    signal(store, Signal::STOP);
+    // It leaves the kernel as a reboot does.
+    machines.stop_proxy("a", Signal::USR1);
+    assert!(ask("a1", address).is_err());
+
+    machines.start_proxy("a");
+    expect("a1", address, "c1 10.244.1.11").await;
+    let client = inside("a1", || UdpSocket::bind("0.0.0.0:0").unwrap());
+    client.set_read_timeout(Some(ONE_TRY)).unwrap();
+    let resolve = async || {
+        let question = b"id\x01\0\0\x01\0\0\0\0\0\0\x03web\x07default\x03svc\x07cluster\x05local\0\0\x01\0\x01";
+        client.send_to(question, "10.244.1.1:53")?;
+        let mut answer = [0; 512];
+        client.recv(&mut answer).map(|length| answer[..length].to_vec())
+    };
+    assert!(eventually("an answer", resolve).await.ends_with(&[10, 96, 200, 201]));
+
+    signal(store, Signal::CONT);
+    machines.endpoints("web", "TCP", &["b1"]).await;
+    expect("a1", address, "b1 10.244.1.11").await;
 }

@@ -84,7 +84,8 @@ impl Machines {
 
     fn proxy_arguments(&self, machine: &str) -> Vec<String> {
         let credentials = format!("--credentials={}", self.cluster.dir().join(machine).display());
-        let fixed = ["proxy", "--listen=127.0.0.1:0", "--resolv-conf=/dev/null", "--store", STORE, &credentials];
+        let data = format!("--data-dir={}", self.cluster.dir().join(format!("{machine}-data")).display());
+        let fixed = ["proxy", "--listen=127.0.0.1:0", "--resolv-conf=/dev/null", "--store", STORE, &credentials, &data];
         fixed.map(String::from).into()
     }
 

@@ -5,6 +5,7 @@
 
 mod backoff;
 mod causes;
+mod checkpoint;
 mod controller;
 mod events;
 mod feed;
@@ -16,6 +17,7 @@ mod store;
 pub mod writes;
 
 pub use backoff::Backoff;
+pub use checkpoint::Checkpoint;
 pub use controller::{Controller, Plan, run};
 pub use events::{Recorder, Severity, Subject};
 pub use feed::{Feed, Update};

@@ -15,7 +15,9 @@ use crate::views::{Service, Slice};
 #[derive(Default)]
 pub struct Catalog {
     pub services: Cache<Service>,
-    slices: Cache<Slice>,
+    pub slices: Cache<Slice>,
+    /// Differs after each change, and after each list.
+    pub revision: u64,
     /// Pairs of a Service and the name of one of its slices.
     membership: BTreeSet<(Key, Arc<str>)>,
     /// Cluster IPs with their Services, and endpoints' addresses with their slices.
@@ -47,7 +49,7 @@ impl Catalog {
     }
 
     pub fn update_services(&mut self, update: Update<Service>) {
-        for Change { key, old, new } in self.services.apply(update).into_iter().filter(|it| it.old != it.new) {
+        for Change { key, old, new } in apply(&mut self.services, update, &mut self.revision) {
             if let Some(address) = old.and_then(|service| service.cluster_ip) {
                 self.cluster_ips.remove(&(address, key.clone()));
             }
@@ -57,7 +59,7 @@ impl Catalog {
     }
 
     pub fn update_slices(&mut self, update: Update<Slice>) {
-        for Change { key, old, new } in self.slices.apply(update).into_iter().filter(|it| it.old != it.new) {
+        for Change { key, old, new } in apply(&mut self.slices, update, &mut self.revision) {
             if let Some(slice) = old
                 && let Some(service) = owner(&key, &slice)
             {
@@ -76,6 +78,15 @@ impl Catalog {
             }
         }
     }
+}
+
+/// Gives the changes that show in the views.
+fn apply<V: PartialEq>(cache: &mut Cache<V>, update: Update<V>, revision: &mut u64) -> Vec<Change<V>> {
+    let is_list = matches!(update, Update::Listed { .. });
+    let mut changes = cache.apply(update);
+    changes.retain(|change| change.old != change.new);
+    *revision = revision.wrapping_add((is_list || !changes.is_empty()).into());
+    changes
 }
 
 fn owner(key: &Key, slice: &Slice) -> Option<Key> {
@@ -98,8 +109,8 @@ pub fn take_changed(catalog: &watch::Sender<Catalog>) -> BTreeSet<Key> {
 
 /// Keeps the catalog current, for ever.
 pub async fn follow(store: &Store, catalog: &watch::Sender<Catalog>) -> anyhow::Result<()> {
-    let mut services = Feed::new(store, Collection::all(SERVICES), |object| serde_json::from_slice(&object.json));
-    let mut slices = Feed::new(store, Collection::all(ENDPOINT_SLICES), |object| serde_json::from_slice(&object.json));
+    let mut services = Feed::new(store, Collection::all(SERVICES), |object| Service::read(&object.json));
+    let mut slices = Feed::new(store, Collection::all(ENDPOINT_SLICES), |object| Slice::read(&object.json));
     loop {
         tokio::select! {
             update = services.next() => catalog.send_modify(|catalog| catalog.update_services(update)),
@@ -112,7 +123,7 @@ pub async fn follow(store: &Store, catalog: &watch::Sender<Catalog>) -> anyhow::
 impl Catalog {
     /// Sets or removes a Service in the namespace `shop`.
     pub fn set_service(&mut self, name: &str, object: Option<serde_json::Value>) {
-        let view = object.map(|object| serde_json::from_value(object).unwrap());
+        let view = object.map(|object| Service::read(object.to_string().as_bytes()).unwrap());
         self.update_services(Update::Changed { changes: vec![(Key::new("shop", name), view)], version: 1 });
     }
 
@@ -122,7 +133,8 @@ impl Catalog {
             "metadata": {"labels": {"kubernetes.io/service-name": service}}, "addressType": "IPv4", "endpoints": endpoints,
             "ports": [{"port": 8080}, {"name": "http", "port": 8080}, {"name": "dns", "protocol": "UDP", "port": 5353}],
         });
-        let change = (Key::new("shop", &format!("{service}-1")), Some(serde_json::from_value(slice).unwrap()));
+        let change =
+            (Key::new("shop", &format!("{service}-1")), Some(Slice::read(slice.to_string().as_bytes()).unwrap()));
         self.update_slices(Update::Changed { changes: vec![change], version: 1 });
     }
 }

@@ -9,6 +9,7 @@ mod proxy;
 mod relay;
 mod routes;
 mod rules;
+mod saved;
 mod topology;
 mod trouble;
 mod userspace;
@@ -44,6 +45,9 @@ pub struct Args {
     /// File that names the DNS servers for names outside the cluster
     #[arg(long, value_name = "FILE", default_value = "/etc/resolv.conf")]
     resolv_conf: PathBuf,
+    /// Folder in which to keep the last Services and routes, for a start while the store is away [default: keep nothing]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -72,15 +76,20 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         api_address: args.api_address,
         resolv_conf: args.resolv_conf,
         alarm: Alarm::new(&store, node),
+        checkpoint: args.data_dir.as_deref().map(saved::checkpoint),
         catalog: Default::default(),
         topology: Default::default(),
     };
     // On SIGTERM the rules stay, so that a restart interrupts no Service.
-    tokio::select! {
-        ended = server.run_with(proxy.run(&store)) => return ended,
-        _ = removal.recv() => {}
+    let ended = tokio::select! {
+        ended = server.run_with(proxy.run(&store)) => Some(ended),
+        _ = removal.recv() => None,
+    };
+    proxy.save().await;
+    match ended {
+        Some(ended) => ended,
+        None => proxy.clean_up().await,
     }
-    proxy.clean_up().await
 }
 
 fn host_and_port(text: &str) -> Result<String, &'static str> {

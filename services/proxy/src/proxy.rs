@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use muster_control::Store;
+use muster_control::{Checkpoint, Store};
 use muster_objects::network::{Ipv4Net, first_address};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -23,6 +23,7 @@ pub struct Proxy {
     pub api_address: Option<String>,
     pub resolv_conf: PathBuf,
     pub alarm: Alarm,
+    pub checkpoint: Option<Checkpoint>,
     pub catalog: watch::Sender<Catalog>,
     pub topology: watch::Sender<Option<Topology>>,
 }
@@ -34,6 +35,7 @@ impl Proxy {
             ended = catalog::follow(store, &self.catalog) => ended,
             ended = topology::follow(store, &self.node, &self.topology) => ended,
             ended = self.serve() => ended,
+            ended = self.keep_saved() => ended,
         }
     }
 

@@ -9,12 +9,13 @@ use muster_objects::Key;
 use muster_objects::network::Ipv4Net;
 use muster_objects::well_known::NODES;
 use muster_proto::v1::Collection;
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::views::Node;
 
 /// This node. Its siblings are the other nodes at its address, which `muster up` runs on one machine.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Place {
     pub range: Option<Ipv4Net>,
     /// The one that other nodes dial, then any others.
@@ -24,7 +25,7 @@ pub struct Place {
     pub is_eldest: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Topology {
     pub place: Place,
     /// The pod ranges on other machines, with their nodes' names and addresses.

@@ -8,14 +8,14 @@ use jiff::Timestamp;
 use muster_objects::Labels;
 use muster_objects::network::{Ipv4Net, parse_range};
 use muster_objects::well_known::{SERVICE_NAME_LABEL, SIMULATED_ANNOTATION};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// Hands a Service to some other proxy.
 const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 const MAX_AFFINITY_SECONDS: u32 = 86_400;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum Protocol {
     #[default]
@@ -47,7 +47,7 @@ impl fmt::Display for Protocol {
 }
 
 /// A port of a Service or of a slice. Zero stands for none.
-#[derive(Debug, Default, PartialEq, Deserialize)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Port {
     pub name: Box<str>,
@@ -63,8 +63,7 @@ fn port_number<'de, D: serde::Deserializer<'de>>(input: D) -> Result<u16, D::Err
     Ok(Option::<i64>::deserialize(input)?.and_then(|number| number.try_into().ok()).unwrap_or(0))
 }
 
-#[derive(Debug, PartialEq, Deserialize)]
-#[serde(from = "stored::Service")]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Service {
     pub created: Timestamp,
     /// None for a headless Service and an ExternalName.
@@ -79,6 +78,13 @@ pub struct Service {
     pub is_internally_local: bool,
     pub is_externally_local: bool,
     pub has_other_proxy: bool,
+}
+
+impl Service {
+    /// From the API's form. Its own serialized form is the checkpoint's.
+    pub fn read(json: &[u8]) -> serde_json::Result<Self> {
+        serde_json::from_slice::<stored::Service>(json).map(Self::from)
+    }
 }
 
 impl From<stored::Service> for Service {
@@ -107,15 +113,14 @@ fn routable(text: &str) -> Option<Ipv4Addr> {
     text.parse().ok().filter(|address: &Ipv4Addr| !address.is_unspecified())
 }
 
-#[derive(Debug, PartialEq, Deserialize)]
-#[serde(from = "stored::Slice")]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slice {
     pub service: Option<Box<str>>,
     pub ports: Box<[Port]>,
     pub endpoints: Box<[Endpoint]>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Endpoint {
     pub address: Ipv4Addr,
     pub hostname: Option<Box<str>>,
@@ -123,6 +128,13 @@ pub struct Endpoint {
     pub is_ready: bool,
     /// It is terminating, and still serves.
     pub is_draining: bool,
+}
+
+impl Slice {
+    /// From the API's form. Its own serialized form is the checkpoint's.
+    pub fn read(json: &[u8]) -> serde_json::Result<Self> {
+        serde_json::from_slice::<stored::Slice>(json).map(Self::from)
+    }
 }
 
 impl From<stored::Slice> for Slice {
