@@ -11,7 +11,9 @@ use std::net::TcpListener;
 use std::process::{Command, Stdio};
 
 use muster_objects::well_known::KUBELET_ADDRESS_ANNOTATION;
-use muster_rpc::{Authority, Identity};
+use muster_proto::v1::ProbeRequest;
+use muster_proto::v1::node_info_service_client::NodeInfoServiceClient;
+use muster_rpc::{Authority, Identity, Service};
 use muster_testkit::objects::{self, is_ready};
 use muster_testkit::{Cluster, Signal, is_alive, isolated, signal, until};
 use serde_json::{Value, json};
@@ -60,6 +62,8 @@ container_tests! {
     a_new_kubelet_adopts_pods_and_learns_what_it_missed(1) => pods::a_new_kubelet_adopts_pods_and_learns_what_it_missed;
     a_stopped_cluster_leaves_nothing_on_the_machine_and_starts_its_pods_again(1) => stop_and_start;
     containers_outlive_their_containerd_and_a_dead_sandbox_is_replaced(1) => kill_containerd_and_sandbox;
+    a_node_that_reboots_while_cut_off_runs_its_pods_again(1) => reboot;
+    a_hung_containerd_makes_its_node_not_ready_and_restarts_nothing(1) => hang_containerd;
     volumes_limits_ports_and_security_contexts_are_honoured(1) => use_what_a_pod_may_ask_for;
     a_missing_image_or_a_stuck_pull_delays_no_other_pod(1) => ask_for_missing_images;
     probes_start_ready_and_restart_a_container(1) => pods::probes::probes_start_ready_and_restart_a_container;
@@ -114,6 +118,55 @@ async fn kill_containerd_and_sandbox(cluster: &mut Cluster) {
     signal(sandboxes.next().unwrap().file_name().to_str().unwrap().parse().unwrap(), Signal::KILL);
     let after = cluster.once("pods/app", "restarted", |pod| is_ready(pod) && first(pod)["restartCount"] == 1).await;
     assert_ne!(after["status"]["podIP"], before["status"]["podIP"]);
+}
+
+async fn reboot(cluster: &mut Cluster) {
+    pods::faults::a_node_that_reboots_while_cut_off_runs_its_pods_again(cluster, |cluster, containers| {
+        signal(containerd(cluster), Signal::KILL);
+        // The test's PID namespace holds no other node.
+        let running = |words: &str| {
+            let has_words =
+                |pid: &u32| fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.contains(words));
+            let entries = fs::read_dir("/proc").unwrap().flatten();
+            Vec::from_iter(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(has_words))
+        };
+        for pid in [running("containerd-shim"), running("muster\0pause"), containers.into()].concat() {
+            // A sandbox takes its containers with it.
+            let _ =
+                rustix::process::kill_process(rustix::process::Pid::from_raw(pid.cast_signed()).unwrap(), Signal::KILL);
+        }
+        let state = fs::read_dir("/run/muster").unwrap().next().unwrap().unwrap().path();
+        fs::write(state.join("started"), "an earlier boot").unwrap();
+    })
+    .await;
+}
+
+async fn hang_containerd(cluster: &mut Cluster) {
+    let (mark, node) = (pods::mark(cluster), "/api/v1/nodes/node-1");
+    let mut pod = script(cluster, "app", "Always", &format!("exec sleep {mark}"));
+    pod["spec"]["containers"][0]["livenessProbe"] =
+        json!({"exec": {"command": ["true"]}, "periodSeconds": 1, "timeoutSeconds": 5, "failureThreshold": 2});
+    cluster.create("pods", &pod).await;
+    let (before, processes) = (ready(cluster, "app").await, pods::await_sleepers(&mark, 1).await);
+    let daemons = || (containerd(cluster), cluster.process("node-1").pid);
+    let (runtime, kubelet) = daemons();
+
+    signal(runtime, Signal::STOP);
+    let mut later = script(cluster, "later", "Never", "true");
+    later["spec"]["nodeName"] = json!("node-1");
+    cluster.create("pods", &later).await;
+    let sick = cluster.once(node, "not Ready", |node| objects::condition(node, "Ready")["status"] == "False").await;
+    let why = "container runtime is down: the container runtime did not answer";
+    assert!(objects::condition(&sick, "Ready")["message"].as_str().unwrap().contains(why), "{sick}");
+    let channel = cluster.channel(&Service::NodeController.identity(), &Identity::node("node-1"));
+    let answer = NodeInfoServiceClient::new(channel).probe(ProbeRequest {}).await.unwrap().into_inner();
+    assert!(answer.problems.concat().contains(why), "{answer:?}");
+
+    signal(runtime, Signal::CONT);
+    cluster.once(node, "Ready", is_ready).await;
+    assert_eq!(ended(cluster, "later").await["status"]["phase"], "Succeeded");
+    assert_eq!((first(&ready(cluster, "app").await), pods::sleepers(&mark)), (first(&before), processes));
+    assert_eq!(daemons(), (runtime, kubelet));
 }
 
 async fn use_what_a_pod_may_ask_for(cluster: &mut Cluster) {

@@ -5,12 +5,16 @@
 mod pods;
 mod support;
 
+use std::fs;
+use std::time::Duration;
+
 use muster_objects::well_known::{KUBELET_ADDRESS_ANNOTATION, SIMULATED_ANNOTATION};
 use muster_proto::v1::node_info_service_client::NodeInfoServiceClient;
 use muster_proto::v1::tunnel_opening::Destination;
 use muster_proto::v1::tunnel_request::Content;
-use muster_proto::v1::{Console, GetNodeInfoRequest, TunnelOpening, TunnelRequest};
-use muster_rpc::Identity;
+use muster_proto::v1::witness_service_client::WitnessServiceClient;
+use muster_proto::v1::{Console, GetNodeInfoRequest, TunnelOpening, TunnelRequest, WitnessRequest};
+use muster_rpc::{Identity, Service};
 use muster_testkit::objects::{self, is_ready};
 use muster_testkit::{Cluster, Signal, signal, until};
 use serde_json::{Value, json};
@@ -65,6 +69,70 @@ async fn network_probes_reach_the_pod_and_a_slow_command_fails() {
 #[tokio::test]
 async fn a_new_kubelet_drops_no_readiness() {
     pods::probes::a_new_kubelet_drops_no_readiness(&one_node().await).await;
+}
+
+#[tokio::test]
+async fn a_node_that_reboots_while_cut_off_runs_its_pods_again() {
+    pods::faults::a_node_that_reboots_while_cut_off_runs_its_pods_again(&one_node().await, |_, commands| {
+        for command in commands {
+            let status = fs::read_to_string(format!("/proc/{command}/status")).unwrap();
+            let shim = status.lines().find_map(|line| line.strip_prefix("PPid:")).unwrap();
+            signal(shim.trim().parse().unwrap(), Signal::KILL);
+            signal(*command, Signal::KILL);
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_damaged_checkpoint_is_reported_and_replaced_and_stops_no_pod() {
+    let cluster = one_node().await;
+    let checkpoint = cluster.dir().join("nodes/node-1/checkpoint.json");
+    cluster.create("pods", &objects::pod("app")).await;
+    let before = ready(&cluster, "app").await;
+    signal(cluster.process("node-1").pid, Signal::STOP);
+    fs::write(&checkpoint, r#"{"format":1,"content":{"po"#).unwrap();
+    cluster.kill("node-1").await;
+    until("a new checkpoint", async || fs::read_to_string(&checkpoint).unwrap(), |saved| saved.contains("app")).await;
+    let logs = fs::read_dir(cluster.dir().join("logs")).unwrap().map(|log| fs::read_to_string(log.unwrap().path()));
+    assert!(logs.flatten().any(|log| log.contains("ignoring an unusable checkpoint")));
+    assert_eq!(first(&ready(&cluster, "app").await), first(&before));
+}
+
+#[tokio::test]
+async fn a_liveness_probe_that_times_out_while_the_kubelet_is_paused_kills_nothing() {
+    let cluster = one_node().await;
+    let (kubelet, order) = (cluster.process("node-1").pid, pods::shared(&cluster).join("pause"));
+    let check = format!("test -e $SHARED/pause || exit 0; kill -STOP {kubelet}; rm $SHARED/pause; exec sleep 3600");
+    let mut pod = script(&cluster, "app", "Always", "exec sleep 3600");
+    pod["spec"]["containers"][0]["livenessProbe"] = json!({"exec": {"command": ["sh", "-c", check]}, "periodSeconds": 1, "timeoutSeconds": 4, "failureThreshold": 1});
+    cluster.create("pods", &pod).await;
+    let before = ready(&cluster, "app").await;
+    fs::write(&order, "").unwrap();
+    until("the pause", async || order.exists(), |exists| !exists).await;
+    tokio::time::sleep(Duration::from_secs(4)).await;
+    signal(kubelet, Signal::CONT);
+    pods::probes::await_event(&cluster, "Liveness probe errored: the kubelet stood still").await;
+    assert_eq!(first(&ready(&cluster, "app").await), first(&before));
+}
+
+#[tokio::test]
+async fn a_simulated_witness_reaches_a_kubelet_only_while_that_runs() {
+    let cluster = support::cluster().nodes(1).simulated(1).start().await;
+    let (kubelet, controller) = (cluster.process("node-1"), Service::NodeController.identity());
+    let simulator = cluster.processes().into_iter().find(|each| each.service == "simulated-nodes").unwrap();
+    let channel =
+        muster_rpc::client::channel(&cluster.credentials(&controller), &Identity::node("sim-1"), &[simulator.grpc]);
+    let witness = WitnessServiceClient::new(channel.unwrap());
+    let ask = async || {
+        let timeout = Duration::from_secs(1).try_into().ok();
+        let request = WitnessRequest { node: "node-1".into(), address: kubelet.grpc.clone(), timeout };
+        witness.clone().witness(request).await.map(|answer| answer.into_inner().reached).ok()
+    };
+    for (with, expected) in [(Signal::STOP, false), (Signal::CONT, true)] {
+        signal(kubelet.pid, with);
+        until("the witness's word", ask, |reached| *reached == Some(expected)).await;
+    }
 }
 
 #[tokio::test]
@@ -152,9 +220,10 @@ async fn the_kubelet_mends_its_address_and_a_false_status_but_not_a_failure() {
 
     cluster.create("pods", &objects::pod("app")).await;
     ready(&cluster, "app").await;
-    let unready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
+    let conditions = json!([{"type": "Ready", "status": "False"}, {"type": "example.com/Foreign", "status": "True"}]);
+    let unready = json!({"status": {"conditions": conditions}});
     assert!(!is_ready(&cluster.patch("pods/app/status", &unready).await));
-    ready(&cluster, "app").await;
+    assert_eq!(objects::condition(&ready(&cluster, "app").await, "example.com/Foreign")["status"], "True");
     cluster.patch("pods/app/status", &json!({"status": {"phase": "Failed"}})).await;
     let stopped = cluster.once("pods/app", "stopped", |pod| first(pod)["state"]["terminated"].is_object()).await;
     assert_eq!(json!([stopped["status"]["phase"], first(&stopped)["restartCount"]]), json!(["Failed", 0]));

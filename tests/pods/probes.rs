@@ -12,7 +12,7 @@ fn command(text: &str, failures: u32) -> Value {
     json!({"exec": {"command": ["sh", "-c", text]}, "periodSeconds": 1, "timeoutSeconds": 30, "failureThreshold": failures})
 }
 
-async fn await_event(cluster: &Cluster, text: &str) {
+pub async fn await_event(cluster: &Cluster, text: &str) {
     let says_it = |event: &Value| event["message"].as_str().unwrap().contains(text);
     until(text, async || cluster.items("events").await, |events| events.iter().any(says_it)).await;
 }

@@ -12,7 +12,7 @@ use muster_rpc::process::stop_signal;
 use muster_rpc::{ServiceFlags, StoreFlags};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::agent::Agent;
+use crate::agent::{Agent, Saved};
 use crate::logs::Changes;
 use crate::machine::capacity::{DEFAULT_MAX_PODS, Reservation};
 use crate::machine::network::{self, PodRange};
@@ -141,9 +141,11 @@ pub async fn run(args: Args) -> Result<()> {
         Box::new(Processes::open(&data_dir, wakes.clone())?)
     };
     let range = Some(RangeKeeper::new(&data_dir, args.pod_cidr));
+    let saved = Some(Saved::new(&data_dir));
     let gauge = Gauge::Machine { data_dir, max_pods: args.max_pods };
     let reservations = args.system_reserved.into_iter().chain(args.kube_reserved).collect();
-    let agent = Agent::new(Machine::measure(name, address, system::describe(), gauge, reservations), runtime, store);
+    let machine = Machine::measure(name, address, system::describe(), gauge, reservations);
+    let agent = Agent::new(machine, runtime, store, saved);
     tracing::info!(node = name, runtime = agent.runtime.version(), address = %server.address()?, "serving");
 
     let node = Node {
@@ -159,9 +161,13 @@ pub async fn run(args: Args) -> Result<()> {
     tokio::select! {
         biased;
         _ = shut_down.recv() => {}
-        () = leave => return Ok(()),
+        () = leave => {
+            agent.save().await;
+            return Ok(());
+        }
         ended = node.run(()) => {
             if ended.as_ref().is_err_and(|error| error.is::<Disowned>()) {
+                agent.forget_saved().await;
                 return ended.and(agent.shut_down().await);
             }
             // A node that fails leaves no containerd behind, unless pods depend on it.
@@ -171,6 +177,7 @@ pub async fn run(args: Args) -> Result<()> {
             return ended;
         }
     }
+    agent.save().await;
     agent.shut_down().await.context("cannot stop every pod")
 }
 

@@ -15,6 +15,7 @@ mod kubelet;
 mod logs;
 mod machine;
 mod node;
+mod pauses;
 mod pod;
 mod pod_range;
 mod probes;

@@ -62,6 +62,7 @@ impl Node {
             ended = serving => ended,
             ended = Registration { is_joined, store, machine, address, labels, runtime, range, equipped }.keep() => ended,
             ended = agent.follow(feed, wakes) => ended,
+            () = Box::pin(agent.keep_saved()) => Ok(()),
         }
     }
 }

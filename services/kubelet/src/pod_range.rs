@@ -56,9 +56,13 @@ impl RangeKeeper {
     async fn take_up(&mut self, runtime: &dyn Runtime, range: PodRange) -> Result<()> {
         runtime.use_pod_range(range).await?;
         self.in_use = Some(range);
-        let file = self.file.clone();
+        let (file, text) = (self.file.clone(), format!("{range}\n"));
+        let save = move || match std::fs::read_to_string(&file) {
+            Ok(saved) if saved == text => Ok(()),
+            _ => muster_rpc::files::replace_durably(&file, text.as_bytes()),
+        };
         // Without the file, a restart only has to wait for the store.
-        if let Err(error) = blocking(move || muster_rpc::files::replace(&file, format!("{range}\n").as_bytes())).await {
+        if let Err(error) = blocking(save).await {
             tracing::warn!(error = format!("{error:#}"), "cannot save the pod range");
         }
         Ok(())

@@ -78,7 +78,7 @@ fn node(args: &SimulatedArgs, authority: &Authority, number: u32) -> Result<Node
     let system = SystemInfo { os_image: "Simulated".into(), kernel_version: "simulated".into(), ..system::basics() };
     let machine = Machine::measure(&name, address, system, Gauge::Fixed(capacity), Vec::new());
     let runtime = Simulated::new(PodRange::around(Ipv4Addr::from_bits(FIRST_POD_RANGE.to_bits() + (number << 8))));
-    let agent = Agent::new(machine, Box::new(runtime), Store::connect(&credentials, &args.store)?);
+    let agent = Agent::new(machine, Box::new(runtime), Store::connect(&credentials, &args.store)?, None);
     Ok(Node {
         agent,
         server,

@@ -7,6 +7,8 @@ mod outbox;
 mod probers;
 mod report;
 mod roster;
+mod saved;
+mod stale;
 mod steps;
 mod worker;
 
@@ -20,12 +22,15 @@ use muster_control::{Backoff, Feed, Recorder, Severity, Store, Subject, Update, 
 use muster_objects::well_known::PODS;
 use muster_objects::{ApiError, Key};
 use muster_proto::v1::{Collection, Subresource};
-use tokio::time::Instant;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
 
 use self::outbox::Outbox;
 use self::probers::Probers;
 pub use self::roster::Entry;
 use self::roster::Roster;
+pub use self::saved::Saved;
+use self::stale::Gate;
 use self::worker::Worker;
 use crate::machine::Machine;
 use crate::pod::spec::MIN_GRACE;
@@ -46,11 +51,15 @@ pub struct Agent {
     events: Option<Recorder>,
     probers: Probers,
     roster: Mutex<Roster>,
+    /// Unset on a simulated node.
+    saved: Option<Box<Saved>>,
     unlinked_since: Mutex<Option<Instant>>,
+    /// Ends the back-off of writes that failed while the store was away.
+    relinked: Arc<Notify>,
 }
 
 impl Agent {
-    pub fn new(machine: Machine, runtime: Box<dyn Runtime>, store: Store) -> Arc<Self> {
+    pub fn new(machine: Machine, runtime: Box<dyn Runtime>, store: Store, saved: Option<Box<Saved>>) -> Arc<Self> {
         let is_real = !runtime.is_simulated();
         Arc::new(Self {
             events: is_real.then(|| Recorder::start(&store, "kubelet", &machine.name)),
@@ -58,6 +67,8 @@ impl Agent {
             probers: Probers::default(),
             roster: Roster::new(is_real).into(),
             unlinked_since: Some(Instant::now()).into(),
+            relinked: Arc::default(),
+            saved,
             machine: Arc::new(machine),
             runtime,
             store,
@@ -71,29 +82,56 @@ impl Agent {
 
     /// Follows the store and the runtime, for ever.
     pub async fn follow(self: &Arc<Self>, mut feed: Feed<Entry>, wakes: Wakes) -> Result<()> {
+        let mut gate = Gate::new();
         loop {
-            tokio::select! {
-                update = feed.next() => self.take_in(traced(update, feed.traceparent())),
-                woken = wakes.next() => self.wake(woken),
-            }
+            let deadline = gate.deadline();
+            let update = tokio::select! {
+                update = feed.next() => {
+                    let known = lock(&self.roster).version;
+                    let passed = gate.pass(traced(update, feed.traceparent()), known, Instant::now());
+                    if passed.is_none() {
+                        self.link_is_up();
+                    }
+                    passed
+                }
+                () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
+                    tracing::warn!("the store has gone back to an older version: following it");
+                    gate.release()
+                }
+                woken = wakes.next() => {
+                    self.wake(woken);
+                    None
+                }
+            };
+            update.into_iter().for_each(|update| self.take_in(update));
         }
     }
 
     pub fn take_in(self: &Arc<Self>, update: Update<Entry>) {
-        let allocatable = self.machine.allocatable();
-        let changed = match update {
+        let (allocatable, is_list) = (self.machine.allocatable(), matches!(update, Update::Listed { .. }));
+        let (changed, version) = match update {
             Update::Interrupted(_) => {
                 lock(&self.unlinked_since).get_or_insert_with(Instant::now);
                 return;
             }
-            Update::Changed { changes, .. } => lock(&self.roster).change(changes, &allocatable),
-            Update::Listed { objects, .. } => {
+            Update::Changed { changes, version } => (lock(&self.roster).change(changes, &allocatable), version),
+            Update::Listed { objects, version } => {
                 tokio::spawn(self.clone().find_orphans());
-                lock(&self.roster).replace(objects, &allocatable)
+                (lock(&self.roster).replace(objects, &allocatable), version)
             }
         };
-        *lock(&self.unlinked_since) = None;
+        lock(&self.roster).version = version;
+        self.link_is_up();
+        if let Some(saved) = self.saved.as_ref().filter(|_| is_list || !changed.is_empty()) {
+            saved.changed.notify_one();
+        }
         changed.into_iter().for_each(|uid| self.wake_pod(uid));
+    }
+
+    fn link_is_up(&self) {
+        if lock(&self.unlinked_since).take().is_some() {
+            self.relinked.notify_waiters();
+        }
     }
 
     /// How long it has been without a watch on its pods. Unset while it has one.

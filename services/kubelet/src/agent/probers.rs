@@ -17,6 +17,9 @@ use crate::probes::{self, Finding};
 use crate::runtime::{Observed, State, Uid};
 use crate::support::{after, lock, until};
 
+/// A check that comes this late shows that the kubelet was not running.
+const PAUSE: Duration = Duration::from_secs(1);
+
 /// By pod.
 #[derive(Default)]
 pub struct Probers(Mutex<HashMap<Uid, Vec<Probed>>>);
@@ -137,8 +140,13 @@ impl Prober {
             return;
         }
         loop {
+            due = due.max(Instant::now());
             sleep_until(due).await;
-            due = Instant::now() + check.period;
+            let overslept = std::mem::replace(&mut due, Instant::now() + check.period).elapsed() > PAUSE;
+            // The container may have stood still too, and gets a period to come to.
+            if overslept && check.kind != Kind::Readiness {
+                continue;
+            }
             if check.kind != Kind::Readiness && lock(&self.shared).is_ending {
                 return;
             }

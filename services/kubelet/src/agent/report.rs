@@ -27,10 +27,19 @@ pub struct Reporting {
     needless: Option<u64>,
     /// The latest version that the worker has acted on.
     seen: u64,
+    /// How many lists the store had sent by then.
+    lists: u64,
     failures: u32,
 }
 
 impl Reporting {
+    /// A store that was restored has lost writes, and its watch will never show them.
+    pub fn note_lists(&mut self, lists: u64) {
+        if std::mem::replace(&mut self.lists, lists) != lists {
+            (self.awaited, self.needless) = (0, None);
+        }
+    }
+
     pub fn has_caught_up(&self, version: u64) -> bool {
         self.under_way.is_none() && version >= self.awaited
     }
@@ -73,11 +82,15 @@ impl Worker {
         let span = muster_telemetry::span!(traceparent, format_args!("{} pods", write.verb()));
         write.traceparent = muster_telemetry::trace::parent_text(&span);
         let (outbox, failures) = (self.agent.outbox.clone(), self.reporting.failures);
+        let relinked = self.agent.relinked.clone().notified_owned();
         self.jobs.spawn(async move {
             let result = outbox.send(write).await;
             drop(span);
             if result.as_ref().is_err_and(|error| !is_overtaken(error)) {
-                RETRY.wait(failures.saturating_add(1)).await;
+                tokio::select! {
+                    () = RETRY.wait(failures.saturating_add(1)) => {}
+                    () = relinked => {}
+                }
             }
             Job::Written(result)
         });
@@ -140,4 +153,18 @@ fn is_overtaken(error: &ApiError) -> bool {
 fn waiting(status: &PodStatus) -> impl Iterator<Item = (&str, &ContainerStateWaiting)> {
     let all = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
     all.filter_map(|each: &ContainerStatus| Some((each.name.as_str(), each.state.as_ref()?.waiting.as_ref()?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_that_a_restore_lost_is_not_awaited_for_ever() {
+        let mut reporting = Reporting { awaited: 9, lists: 1, ..Reporting::default() };
+        reporting.note_lists(1);
+        assert!(!reporting.has_caught_up(5));
+        reporting.note_lists(2);
+        assert!(reporting.has_caught_up(5));
+    }
 }

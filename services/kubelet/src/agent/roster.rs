@@ -21,7 +21,7 @@ use crate::runtime::Uid;
 pub struct Entry {
     json: Bytes,
     version: u64,
-    uid: Uid,
+    pub uid: Uid,
     created: Timestamp,
     is_finished: bool,
     /// A kubelet has reported on it, so it was admitted before.
@@ -64,12 +64,29 @@ impl Entry {
             traceparent: None,
         })
     }
+
+    /// For a pod that is known to have run here, whatever its status says.
+    pub fn admitted(self) -> Self {
+        Self { has_started: true, ..self }
+    }
+}
+
+/// Where the roster's pods come from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    Nowhere,
+    /// They may be out of date.
+    Checkpoint,
+    Store,
 }
 
 /// What a worker needs to know of its pod's object.
 pub struct Wanted {
     pub json: Bytes,
     pub version: u64,
+    pub source: Source,
+    /// How many lists the store has sent.
+    pub lists: u64,
     pub rejection: Option<Bar>,
     pub traceparent: Option<Arc<str>>,
 }
@@ -97,6 +114,10 @@ pub struct Roster {
     /// Where pods can end by themselves, their objects are needed even while the store is away.
     keeps_objects: bool,
     is_halted: bool,
+    source: Source,
+    lists: u64,
+    /// It has seen every change up to this version.
+    pub version: u64,
 }
 
 impl Roster {
@@ -107,11 +128,38 @@ impl Roster {
             ledger: Ledger::default(),
             keeps_objects,
             is_halted: false,
+            source: Source::Nowhere,
+            lists: 0,
+            version: 0,
         }
     }
 
-    /// Takes a whole list, and gives the pods that changed. Those that have started come first, then the oldest.
+    pub fn source(&self) -> Source {
+        self.source
+    }
+
+    /// Takes the saved pods, unless the store has answered, and gives them.
+    pub fn resume(&mut self, objects: BTreeMap<Key, Entry>, allocatable: &Resources) -> Vec<Uid> {
+        if self.source != Source::Nowhere {
+            return Vec::new();
+        }
+        (self.source, self.version) = (Source::Checkpoint, objects.values().map(|pod| pod.version).max().unwrap_or(0));
+        self.take_all(objects, allocatable)
+    }
+
+    /// Takes the store's whole list, and gives the pods that changed or that may have been waiting for the store.
     pub fn replace(&mut self, objects: BTreeMap<Key, Entry>, allocatable: &Resources) -> Vec<Uid> {
+        let was_saved = std::mem::replace(&mut self.source, Source::Store) == Source::Checkpoint;
+        self.lists = self.lists.wrapping_add(1);
+        let mut due = self.take_all(objects, allocatable);
+        due.extend(
+            self.slots.iter().filter(|(_, slot)| was_saved || slot.worker.is_some()).map(|(uid, _)| uid.clone()),
+        );
+        due
+    }
+
+    /// Those that have started come first, then the oldest.
+    fn take_all(&mut self, objects: BTreeMap<Key, Entry>, allocatable: &Resources) -> Vec<Uid> {
         let is_gone = |(key, uid): &(&Key, &Uid)| objects.get(key).is_none_or(|entry| entry.uid != **uid);
         let mut changes: Vec<_> = self.names.iter().filter(is_gone).map(|(key, _)| (key.clone(), None)).collect();
         changes.extend(objects.into_iter().map(|(key, entry)| (key, Some(entry))));
@@ -172,6 +220,17 @@ impl Roster {
         self.slots.keys().cloned().collect()
     }
 
+    /// Each pod that takes room, with its version and its object, in order.
+    pub fn unfinished(&self) -> Vec<(Key, u64, Bytes)> {
+        let pods = self.names.iter().filter_map(|(key, uid)| {
+            let slot = self.slots.get(uid).filter(|slot| slot.claim.is_some())?;
+            Some((key.clone(), slot.version?, slot.json.clone()?))
+        });
+        let mut pods: Vec<_> = pods.collect();
+        pods.sort();
+        pods
+    }
+
     pub fn find(&self, key: &Key) -> Option<(Uid, Option<Bytes>)> {
         let (uid, slot) = self.slots.get_key_value(self.names.get(key)?)?;
         Some((uid.clone(), slot.json.clone()))
@@ -198,6 +257,8 @@ impl Roster {
         Some(Wanted {
             json: slot.json.clone()?,
             version: slot.version?,
+            source: self.source,
+            lists: self.lists,
             rejection: slot.rejection.as_deref().cloned(),
             traceparent: slot.traceparent.clone(),
         })
@@ -261,6 +322,16 @@ mod tests {
         assert!(roster.take_news(&"first".into()).is_none() && !is_rejected(&mut roster, "second"));
         list(&mut roster, [pod("a", "third", 4, json!({})), pod("b", "second", 3, json!({"phase": "Failed"}))]);
         assert!(!is_rejected(&mut roster, "third"));
+    }
+
+    #[test]
+    fn saved_pods_yield_to_the_store_and_are_all_woken_by_it() {
+        let (mut roster, saved) = (Roster::new(true), || [pod("a", "same", 4, json!({}))]);
+        let room = serde_json::from_value(json!({"pods": "1"})).unwrap();
+        assert_eq!((roster.resume(saved().into(), &room), roster.version), (vec!["same".into()], 4));
+        assert_eq!(list(&mut roster, saved()), ["same".into()]);
+        list(&mut roster, [pod("a", "same", 5, json!({"phase": "Succeeded"}))]);
+        assert_eq!((roster.resume(saved().into(), &room), roster.unfinished()), (vec![], vec![]));
     }
 
     #[test]

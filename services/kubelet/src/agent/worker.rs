@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep};
 use tracing::{Instrument, Span};
 
 use super::report::Reporting;
-use super::roster::Wanted;
+use super::roster::{Source, Wanted};
 use super::steps::Stopping;
 use super::{Agent, RETRY};
 use crate::pod::memory::Memory;
@@ -151,6 +151,7 @@ impl Worker {
         if self.subject.is_none() && self.agent.events.is_some() {
             self.subject = Some(Subject::new("Pod", &Key::new(pod.namespace(), pod.name()), &self.uid));
         }
+        self.reporting.note_lists(wanted.lists);
         self.notice_new_images(pod).await?;
         let seen = self.agent.runtime.observe(&self.uid, Some(pod)).await?;
         if let Some(sandbox) = seen.ready_sandbox() {
@@ -160,7 +161,9 @@ impl Worker {
             self.memory.verdicts = self.agent.follow_probes(&self.uid, subject, pod, &seen);
         }
         let (bar, now) = (wanted.rejection.clone().or_else(|| self.unsupported(pod)), Timestamp::now());
-        let plan = Situation::new(pod, &seen, &self.memory, bar.as_ref(), now).plan();
+        let mut plan = Situation::new(pod, &seen, &self.memory, bar.as_ref(), now).plan();
+        let is_saved = wanted.source == Source::Checkpoint;
+        plan.steps.retain(|step| !(is_saved && step.needs_current_object(pod)));
         self.memory.kill_at = plan.kill_at;
         if plan.kill_at.is_some() {
             self.pulls.drain().for_each(|(_, pull)| pull.abort());
@@ -181,7 +184,7 @@ impl Worker {
         }
 
         let situation = Situation::new(pod, &seen, &self.memory, bar.as_ref(), now);
-        let report = self.report(&situation, wanted.version, holds_sandbox);
+        let report = if is_saved { None } else { self.report(&situation, wanted.version, holds_sandbox) };
         self.send(report, wanted.version, traceparent);
         let patience = plan.review_at.map(until).into_iter().chain(hold_off).min();
         let is_settled = patience.is_none() && self.jobs.is_empty() && self.reporting.has_caught_up(wanted.version);

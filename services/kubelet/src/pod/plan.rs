@@ -65,6 +65,19 @@ pub enum Step {
     },
 }
 
+impl Step {
+    /// Whether it would do harm if the pod's object were a saved one that has fallen behind.
+    pub fn needs_current_object(&self, pod: &Pod) -> bool {
+        match self {
+            // It may have run already, and a power cut have taken the record.
+            Self::StartSandbox { .. } | Self::Start { .. } => pod.spec().restart_policy.as_deref() == Some("Never"),
+            // What runs may have the newer image.
+            Self::Stop { to_replace, failed, .. } => *to_replace && failed.is_none(),
+            Self::StopSandbox { .. } | Self::RemoveSandbox { .. } | Self::Remove { .. } => false,
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Plan {
     pub steps: Vec<Step>,

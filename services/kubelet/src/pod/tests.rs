@@ -303,6 +303,18 @@ fn after_a_reboot_a_pod_that_must_never_run_twice_fails() {
 }
 
 #[test]
+fn a_saved_object_replaces_no_running_container_and_starts_nothing_that_must_run_once() {
+    let needs_store = |world: &World| {
+        Vec::from_iter(world.situation().plan().steps.iter().map(|step| step.needs_current_object(&world.pod)))
+    };
+    assert_eq!(needs_store(&World::new("Never", &[], &["app"])), [true]);
+    assert_eq!(needs_store(&World::new("Always", &[], &["app"])), [false]);
+    let mut world = started("Always", &[], &["app"]);
+    world.pod.spec.as_mut().unwrap().containers[0].image = Some("older".into());
+    assert_eq!(needs_store(&world), [true]);
+}
+
+#[test]
 fn a_stored_failure_is_final() {
     let mut world = started("Always", &[], &["a"]);
     world.pod.status.as_mut().unwrap().phase = Some("Failed".into());

@@ -9,6 +9,7 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
+use crate::pauses::noticing_pauses;
 use crate::pod::probe::{Action, Check, Place};
 use crate::runtime::{Executed, Runtime, Uid};
 
@@ -19,7 +20,18 @@ pub enum Finding {
     Unknown(String),
 }
 
+/// A failure that the node itself may have caused says nothing about the container.
 pub async fn carry_out(check: &Check, runtime: &dyn Runtime, uid: &Uid, run: &str) -> Finding {
+    match noticing_pauses(check.timeout, ask(check, runtime, uid, run)).await {
+        (Finding::Failed(_), Some(_)) => Finding::Unknown("the kubelet stood still during the check".into()),
+        (failed @ Finding::Failed(_), None) if matches!(check.action, Ok(Action::Exec(_))) => {
+            runtime.problem().map_or(failed, Finding::Unknown)
+        }
+        (finding, _) => finding,
+    }
+}
+
+async fn ask(check: &Check, runtime: &dyn Runtime, uid: &Uid, run: &str) -> Finding {
     let seconds = check.timeout.as_secs();
     let (place, answer) = match &check.action {
         Err(why) => return Finding::Unknown(why.clone()),

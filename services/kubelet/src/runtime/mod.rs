@@ -19,6 +19,7 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use muster_proto::v1::Console;
 use serde::{Deserialize, Serialize};
 
+pub use self::folders::PodFolders;
 pub use self::wakes::{Wakes, Woken};
 use crate::machine::network::PodRange;
 

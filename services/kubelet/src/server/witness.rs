@@ -17,17 +17,17 @@ use rustls::CertificateError;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tokio_rustls::TlsConnector;
 use tonic::{Request, Response, Status};
+
+use crate::pauses::noticing_pauses;
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_AT_ONCE: usize = 128;
 /// A lost SYN is sent again only after a second, so several connections race.
 const ATTEMPTS: u32 = 4;
 const MAX_STAGGER: Duration = Duration::from_millis(200);
-/// The timeout is waited out in this many steps, to see whether this process was running meanwhile.
-const STEPS: u32 = 10;
 /// A gRPC frame with an empty message.
 const EMPTY_MESSAGE: &[u8] = &[0; 5];
 
@@ -59,7 +59,11 @@ impl WitnessService for Witness {
         let _place = self.places.try_acquire().map_err(|_| {
             Status::resource_exhausted(format!("this witness is already trying {MAX_AT_ONCE} other nodes"))
         })?;
-        match self.race(&name, address, timeout).await {
+        let finding = match noticing_pauses(timeout, self.race(&name, address, timeout)).await {
+            (Finding::Silent(_), Some(pause)) => Finding::Unsure(format!("this kubelet stood still for {pause:.1?}")),
+            (finding, _) => finding,
+        };
+        match finding {
             Finding::Answered => Ok(Response::new(WitnessResponse { reached: true, cause: String::new() })),
             Finding::Absent(cause) | Finding::Silent(cause) => {
                 Ok(Response::new(WitnessResponse { reached: false, cause: format!("{address}: {cause}") }))
@@ -94,7 +98,7 @@ impl Witness {
             self.call(name.clone(), address).await.map_or_else(|error| judge(&error), |()| Finding::Answered)
         };
         let mut attempts: FuturesUnordered<_> = (0..ATTEMPTS).map(attempt).collect();
-        let mut waiting = std::pin::pin!(wait_out(timeout));
+        let mut waiting = std::pin::pin!(sleep(timeout));
         let mut finding = Finding::Silent(format!("no answer within {timeout:?}"));
         loop {
             tokio::select! {
@@ -105,10 +109,7 @@ impl Witness {
                     Some(latest) => finding = latest,
                     None => return finding,
                 },
-                missed = &mut waiting => {
-                    let was_paused = missed > timeout / 2;
-                    return if was_paused { Finding::Unsure(format!("this kubelet stood still for {missed:?}")) } else { finding };
-                }
+                () = &mut waiting => return finding,
             }
         }
     }
@@ -132,17 +133,6 @@ impl Witness {
             Ok(())
         })
     }
-}
-
-/// Returns for how much of the time this process was not running.
-async fn wait_out(timeout: Duration) -> Duration {
-    let (began, step, mut missed) = (Instant::now(), timeout / STEPS, Duration::ZERO);
-    while let Some(left) = timeout.checked_sub(began.elapsed()).filter(|left| !left.is_zero()) {
-        let (before, nap) = (Instant::now(), step.min(left));
-        sleep(nap).await;
-        missed += before.elapsed().saturating_sub(nap);
-    }
-    missed
 }
 
 fn judge(error: &io::Error) -> Finding {

@@ -48,6 +48,12 @@ pub fn write(file: &Path, value: &impl Serialize) -> Result<()> {
     muster_rpc::files::replace(file, &serde_json::to_vec(value)?)
 }
 
+/// A success survives a power cut, or the work would be done again.
+pub fn write_exit(folder: &Path, exit: &Exit) -> Result<()> {
+    let replace = if exit.code == 0 { muster_rpc::files::replace_durably } else { muster_rpc::files::replace };
+    replace(&folder.join(EXIT), &serde_json::to_vec(exit)?)
+}
+
 /// A file that a power cut left unreadable counts as absent.
 pub fn read<T: DeserializeOwned>(file: &Path) -> Result<Option<T>> {
     let content = if_present(fs::read(file)).with_context(|| format!("cannot read {file:?}"))?;
@@ -87,6 +93,6 @@ fn clear_up_after_shim(folder: &Path, started: &Started) -> Result<Exit> {
         let _ = kill_process_group(group, Signal::KILL);
     }
     let exit = Exit { message: "The process that watched this container is gone".into(), ..Exit::now(Exit::KILLED) };
-    write(&folder.join(EXIT), &exit)?;
+    write_exit(folder, &exit)?;
     Ok(exit)
 }

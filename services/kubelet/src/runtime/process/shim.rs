@@ -54,7 +54,7 @@ pub async fn run(folder: &Path) -> Result<()> {
         Ok((child, log)) => supervise(folder, child, log, signals).await?,
         Err(error) => Exit { reason: START_ERROR.1.into(), message: format!("{error:#}"), ..Exit::now(START_ERROR.0) },
     };
-    record::write(&folder.join(record::EXIT), &exit)
+    record::write_exit(folder, &exit)
 }
 
 fn start(order: &Order) -> Result<(Child, logs::Writer)> {
