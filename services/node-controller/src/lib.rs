@@ -37,6 +37,7 @@ use crate::liveness::Timing;
 pub use crate::ranges::RangeFlags;
 use crate::registry::Registry;
 use crate::renewal::Renewer;
+use crate::sources::Source;
 pub use crate::sources::SourceFlags;
 
 /// Joins that wait for this process to lead. Further ones wait in their calls.
@@ -100,6 +101,7 @@ pub async fn run(mut args: Args) -> Result<()> {
         "--node-monitor-grace-period must be at least three times --node-monitor-period"
     );
     args.ranges.check()?;
+    let source = Source::open(&args.sources)?;
     let authority = args.ca_dir.as_deref().map(Authority::load).transpose()?;
     let authority = authority.map(|authority| Arc::new(authority.with_lifetime(args.lifetime)));
     if authority.is_some() {
@@ -133,6 +135,7 @@ pub async fn run(mut args: Args) -> Result<()> {
         tokio::select! {
             never = muster_control::run(health, &store) => never,
             never = muster_control::run(Registry::new(&store, &args.ranges, &mut applied), &store) => never,
+            never = sources::run(source.as_ref(), &store, timing.silence) => never,
         }
     };
     let work = async {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use muster_control::{Cache, Change, Outcome, Severity, Subject, writes};
 use muster_objects::network::Ipv4Net;
-use muster_objects::well_known::{CLAIM_ANNOTATION, NODES, SIMULATED_ANNOTATION};
+use muster_objects::well_known::{CLAIM_ANNOTATION, NODES, PROVIDER_ANNOTATION, SIMULATED_ANNOTATION};
 use muster_objects::{ApiError, Condition, Key, Labels, Reason};
 use muster_proto::v1::{Preconditions, Target, Write};
 use serde::Deserialize;
@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 
 use super::pool::Pool;
 use crate::fleet::{Event, Name};
+use crate::sources::Voice;
 
 const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 const NO_RANGE: &str = "CIDRNotAvailable";
@@ -26,6 +27,8 @@ pub struct Holder {
     pub wants_range: bool,
     pub shows_exhaustion: bool,
     pub claim: Option<Box<str>>,
+    /// Its version, if it was registered for a machine that has neither joined nor ever answered.
+    pub vacant_at: Option<Box<str>>,
 }
 
 /// A machine with a good token that wants a name.
@@ -40,6 +43,7 @@ pub struct Application {
 
 enum Purpose {
     Admit,
+    HandOver,
     Complain(Event),
 }
 
@@ -87,6 +91,9 @@ impl Planner {
         self.promised.remove(name).into_iter().for_each(|range| self.pool.release(range));
         self.waiting.remove(name);
         let Some(node) = nodes.get(&Key::cluster_wide(name)) else { return Vec::from_iter(self.admit(name)) };
+        if let Some(write) = self.hand_over(name, node) {
+            return vec![write];
+        }
         self.answer(name, |application| {
             let why = format!(
                 "the name {name} is taken: choose another with --name, or delete that Node if its machine is gone"
@@ -100,11 +107,14 @@ impl Planner {
     pub fn applied(&mut self, name: &Name, outcomes: &[Outcome]) -> Option<Event> {
         match (self.sent.remove(name)?, &outcomes.first()?.result) {
             (Purpose::Complain(event), Ok(_)) => return Some(event),
-            (Purpose::Admit, Err(error)) if error.reason == Reason::NotLeader => {
+            (Purpose::Admit | Purpose::HandOver, Err(error)) if error.reason == Reason::NotLeader => {
                 self.answer(name, |_| Err(ApiError::unavailable(&error.message)));
             }
             // If the Node exists, whoever made it, the next plan sees it and answers.
             (Purpose::Admit, Err(error)) if error.reason != Reason::AlreadyExists => {
+                self.answer(name, |_| Err(error.clone()));
+            }
+            (Purpose::HandOver, Err(error)) if !matches!(error.reason, Reason::Conflict | Reason::NotFound) => {
                 self.answer(name, |_| Err(error.clone()));
             }
             _ => {}
@@ -114,18 +124,37 @@ impl Planner {
 
     /// The Node is made with its range, so a machine for which there is none leaves nothing behind.
     fn admit(&mut self, name: &Name) -> Option<Write> {
-        let first = self.applications.get(name)?.iter().find(|each| !each.verdict.is_closed())?;
+        let first = self.first_applicant(name)?;
+        let mut node = json!({"apiVersion": "v1", "kind": "Node", "metadata": first.metadata, "status": first.status});
+        node["spec"] = spec(self.range_for_applicants(name)?);
+        self.sent.insert(name.clone(), Purpose::Admit);
+        Some(writes::create(NODES, "", &node))
+    }
+
+    /// Ties a vacant Node to the first machine that asks for it. The next plan sees the claim, and answers.
+    fn hand_over(&mut self, name: &Name, node: &Holder) -> Option<Write> {
+        let (version, annotations) = (node.vacant_at.as_ref()?, &self.first_applicant(name)?.metadata["annotations"]);
+        let mut patch = json!({"metadata": {"uid": node.uid, "resourceVersion": version, "annotations": annotations}});
+        if node.wants_range {
+            patch["spec"] = spec(self.range_for_applicants(name)?);
+        }
+        self.sent.insert(name.clone(), Purpose::HandOver);
+        Some(writes::merge_patch(Target::new(NODES, "", name), &patch))
+    }
+
+    fn first_applicant(&self, name: &str) -> Option<&Application> {
+        self.applications.get(name)?.iter().find(|each| !each.verdict.is_closed())
+    }
+
+    /// If there is none, they are turned away.
+    fn range_for_applicants(&mut self, name: &Name) -> Option<Ipv4Net> {
         let Some(range) = self.pool.take() else {
             let why = format!("{}. Delete a Node, or give the server a wider --cluster-cidr", self.pool.why_full());
             self.answer(name, |_| Err(ApiError::new(Reason::Conflict, &why)));
             return None;
         };
-        let node = json!({
-            "apiVersion": "v1", "kind": "Node", "metadata": first.metadata, "spec": spec(range), "status": first.status,
-        });
         self.promised.insert(name.clone(), range);
-        self.sent.insert(name.clone(), Purpose::Admit);
-        Some(writes::create(NODES, "", &node))
+        Some(range)
     }
 
     fn equip(&mut self, name: &Name, node: &Holder) -> Option<Write> {
@@ -172,9 +201,10 @@ struct Stored {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Metadata {
     uid: Box<str>,
+    resource_version: Box<str>,
     annotations: Labels,
 }
 
@@ -193,7 +223,11 @@ struct Status {
 
 impl From<Stored> for Holder {
     fn from(Stored { metadata, spec, status }: Stored) -> Self {
+        let has = |annotation| metadata.annotations.get(annotation).is_some();
+        let is_vacant =
+            has(PROVIDER_ANNOTATION) && !has(CLAIM_ANNOTATION) && Voice::of(&status.conditions) == Voice::NeverHeard;
         Self {
+            vacant_at: is_vacant.then_some(metadata.resource_version),
             uid: metadata.uid,
             range: spec.ranges.iter().find_map(|range| range.parse().ok()),
             wants_range: spec.ranges.is_empty() && metadata.annotations.get(SIMULATED_ANNOTATION) != Some("true"),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use muster_control::{Cache, Update};
 use muster_objects::network::{Ipv4Net, overlap};
-use muster_objects::well_known::CLAIM_ANNOTATION;
+use muster_objects::well_known::{CLAIM_ANNOTATION, PROVIDER_ANNOTATION};
 use muster_objects::{ApiError, Key, Reason};
 use muster_proto::v1::write::Operation;
 use proptest::prelude::*;
@@ -95,7 +95,12 @@ impl World {
             Operation::Create(create) => self.create(name, parse(&create.json)),
             Operation::Patch(patch) => {
                 let patch = parse(&patch.json);
-                self.edit(name, &patch["metadata"]["uid"], "spec", &patch["spec"])
+                let spec = patch.get("spec").or(self.stored.get(name).map(|node| &node["spec"])).cloned();
+                let edited = self.edit(name, &patch["metadata"]["uid"], "spec", &spec.unwrap_or_default());
+                if let (Ok(_), Some(claim)) = (&edited, patch["metadata"]["annotations"].get(CLAIM_ANNOTATION)) {
+                    self.stored.get_mut(name).unwrap()["metadata"]["annotations"][CLAIM_ANNOTATION] = claim.clone();
+                }
+                edited
             }
             Operation::SetStatus(status) => {
                 self.edit(name, &status.preconditions.unwrap().uid.into(), "status", &parse(&status.json))
@@ -184,6 +189,27 @@ fn a_machine_for_which_there_is_no_range_gets_no_node() {
     assert_eq!((world.stored.len(), world.ranges().len()), (4, 4));
 }
 
+fn provided() -> Value {
+    json!({"metadata": {"annotations": {PROVIDER_ANNOTATION: "exec"}}})
+}
+
+#[test]
+fn a_provided_node_goes_to_the_first_machine_unless_a_kubelet_has_answered_for_it() {
+    let mut world = World::new();
+    let mut answered = provided();
+    answered["status"] = json!({"conditions": [{"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"}]});
+    for (name, node) in [("answered", answered), ("plain", json!({})), ("vacant", provided())] {
+        world.create(name, node).unwrap();
+    }
+    world.catch_up();
+    let asked = [("vacant", "first"), ("vacant", "second"), ("answered", "third"), ("plain", "fourth")];
+    let verdicts = asked.map(|(name, claim)| world.join(name, claim));
+    world.settle();
+    let reasons = verdicts.map(|mut verdict| verdict.try_recv().unwrap().map_err(|error| error.reason));
+    assert_eq!(reasons, [Ok(()), Err(Reason::AlreadyExists), Err(Reason::AlreadyExists), Err(Reason::AlreadyExists)]);
+    assert_eq!(world.ranges().len(), 3);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
@@ -193,7 +219,8 @@ proptest! {
         for (step, number) in steps {
             let name = Name::from(number.to_string());
             match step {
-                0 | 1 => drop(world.create(&name, json!({}))),
+                0 => drop(world.create(&name, json!({}))),
+                1 => drop(world.create(&name, provided())),
                 2 => verdicts.push(world.join(&name, &name)),
                 3 => world.delete(&name),
                 4 if number == 0 => world.elect(),

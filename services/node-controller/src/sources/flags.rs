@@ -36,7 +36,7 @@ impl ProviderName {
 pub struct SourceFlags {
     /// Host names or IPv4 addresses of machines to register as nodes
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = machine)]
-    pub(super) machines: Vec<String>,
+    machines: Vec<String>,
     /// Thousandths of a CPU that a registered node has until its kubelet reports
     #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
     pub(super) node_milli_cpu: u32,
@@ -70,10 +70,19 @@ pub struct SourceFlags {
 }
 
 impl SourceFlags {
+    /// Fails as a node controller with these flags would at its start. It asks no provider anything.
+    pub fn check(&self) -> anyhow::Result<()> {
+        super::provider::configured(self).map(drop)
+    }
+
+    pub(super) fn machines(&self) -> impl Iterator<Item = &str> {
+        self.machines.iter().map(String::as_str).filter(|name| !name.is_empty())
+    }
+
     /// The flags, each with its value, that give a node controller these settings.
     pub fn to_args(&self) -> Vec<(&'static str, OsString)> {
         let texts = [
-            ("--machines", Some(self.machines.join(",")).filter(|names| !names.is_empty())),
+            ("--machines", Some(Vec::from_iter(self.machines()).join(",")).filter(|names| !names.is_empty())),
             ("--node-milli-cpu", Some(self.node_milli_cpu.to_string())),
             ("--node-memory", Some(self.node_memory.to_string())),
             ("--node-kubelet-port", Some(self.node_kubelet_port.to_string())),
@@ -111,4 +120,52 @@ fn sync_period(text: &str) -> Result<Duration, String> {
     let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     let sensible = Duration::from_millis(10)..=Duration::from_secs(24 * 3600);
     if sensible.contains(&time) { Ok(time) } else { Err("must be between 10ms and 24h".into()) }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Command {
+        #[command(flatten)]
+        flags: SourceFlags,
+    }
+
+    pub fn parse(words: &[&str]) -> Result<SourceFlags, String> {
+        let command = Command::try_parse_from([&["muster"], words].concat());
+        command.map(|command| command.flags).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn flags_are_passed_on_unchanged() {
+        let every = "--machines=A.Test.,,b, --node-milli-cpu=1 --node-memory=2G --node-kubelet-port=3 \
+            --register-retry-count=4 --node-sync-period=90s --cloud-provider=dns --cloud-config=/c --node-regexp=-a$";
+        for (words, count) in [(Vec::new(), 5), (every.split(' ').collect(), 9)] {
+            let args = parse(&words).unwrap().to_args();
+            let again: Vec<_> = args.iter().flat_map(|(flag, value)| [*flag, value.to_str().unwrap()]).collect();
+            assert_eq!((parse(&again).unwrap().to_args(), args.len()), (args.clone(), count));
+        }
+        assert_eq!(parse(&["--machines=A.Test.,, b,"]).unwrap().to_args()[0].1, "a.test,b");
+    }
+
+    #[test]
+    fn bad_flags_are_named() {
+        let cases = [
+            ("--machines=a,b_c", "\"b_c\""),
+            ("--node-memory=0", "above 0"),
+            ("--node-milli-cpu=0", "--node-milli-cpu"),
+            ("--node-sync-period=0s", "between"),
+            ("--cloud-provider=cloud", "docker, dns, exec"),
+            ("--cloud-config=file", "--cloud-provider"),
+            ("--minion-regexp=a", "--cloud-provider"),
+            ("--minion-regexp=(", "invalid value '('"),
+        ];
+        for (word, complaint) in cases {
+            let error = parse(&[word]).unwrap_err();
+            assert!(error.contains(complaint), "{error}");
+        }
+    }
 }
