@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::machine::Machine;
 use super::*;
+use crate::liveness::Verdict;
 
 const PERIOD: Duration = Duration::from_secs(10);
 const EXEC: &[&str] = &["--cloud-provider=exec"];
@@ -256,6 +257,17 @@ fn a_controller_that_is_cut_off_removes_nothing_until_witnesses_confirm() {
     world.probe("c", "Lost");
     world.list_often(&[]);
     assert_eq!(world.names(), "-ab");
+}
+
+#[test]
+fn a_node_that_a_witness_reaches_is_not_silent() {
+    let mut world = answering(EXEC, &["a", "b"]);
+    let probed = crate::views::Node { kubelet: "192.0.2.1:1".parse().ok(), ..Default::default() };
+    for (verdict, names) in [(Verdict::Reachable, "ab"), (Verdict::Braked, "a")] {
+        world.edit("b", &json!({"status": {"conditions": [crate::status::silence(&probed, verdict)]}}));
+        world.list_often(&["a"]);
+        assert_eq!(world.names(), names);
+    }
 }
 
 #[test]
