@@ -165,3 +165,6 @@ impl<B: Backend> Replica<B> {
         self.seat.role.send_replace(Role::Seeking(why));
     }
 }
+
+#[cfg(test)]
+mod tests;
