@@ -167,6 +167,12 @@ impl<B: Backend> Writer<B> {
             }
             next = if taken < MAX_CALLS_A_ROUND { self.next_waiting() } else { None };
         }
+        // A quota's usage shares the commit that changes it.
+        let writes = self.staged.take_quota_writes(&self.journal.state().lock());
+        let usage = Call { caller: Identity::administrator(), writes, fence: None, wants_objects: false };
+        if self.decide(usage).await?.is_err() {
+            return Ok(());
+        }
         self.flush().await.map(drop)
     }
 

@@ -27,6 +27,8 @@ const MAX_OBJECT_BYTES: usize = 1450 * 1024;
 const MAX_KEY_BYTES: usize = 768;
 /// Leaves room to count on from there, also for clients that read a version as a signed number.
 const MAX_VERSION: u64 = 1 << 62;
+/// A store that was lost went on counting after its backup was made, and its watchers remember those versions.
+const VERSION_GAP: u64 = 1_000_000_000;
 
 pub(super) type Restore = (Contents, oneshot::Sender<Result<u64, ApiError>>);
 
@@ -114,7 +116,7 @@ impl<B: Backend> Writer<B> {
             ))));
             return ControlFlow::Continue(());
         }
-        let first = self.state().lock().version().max(contents.summary.version) + 1;
+        let first = self.state().lock().version().max(contents.summary.version) + VERSION_GAP;
         let version = first + contents.objects.len() as u64;
         let objects =
             contents.objects.into_iter().zip(first..).map(|((key, json), version)| stamped(key, json, version));

@@ -1,6 +1,7 @@
 //! Keeps etcd from filling up with history, and frees what it can once it has.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use muster_foreign_proto::etcd::etcdserverpb::alarm_request::AlarmAction;
@@ -31,11 +32,13 @@ pub struct Upkeep {
     last: Option<(Instant, i64)>,
     bytes_since: usize,
     making_room: Option<JoinHandle<()>>,
+    /// The revision at which etcd was last defragmented. Doing that again would free nothing.
+    tidied: Arc<AtomicI64>,
 }
 
 impl Upkeep {
     pub fn new(members: Arc<Members>) -> Self {
-        Self { members, last: None, bytes_since: 0, making_room: None }
+        Self { members, last: None, bytes_since: 0, making_room: None, tidied: Arc::default() }
     }
 
     /// A process's first commit is always due, or a store that often restarts would never compact.
@@ -58,9 +61,9 @@ impl Upkeep {
 
     pub fn make_room(&mut self) {
         if self.making_room.as_ref().is_none_or(JoinHandle::is_finished) {
-            let members = self.members.clone();
+            let (members, tidied) = (self.members.clone(), self.tidied.clone());
             self.making_room = Some(tokio::spawn(async move {
-                match make_room(&members).await {
+                match make_room(&members, &tidied).await {
                     Ok(true) => tracing::info!("etcd was full: compacted and defragmented it, and disarmed its alarm"),
                     Ok(false) => tracing::warn!("etcd is full, and has no history worth dropping"),
                     Err(status) => tracing::warn!(error = root_cause(&status), "etcd is full, and cannot be tidied"),
@@ -81,19 +84,21 @@ async fn compact(channel: Channel, revision: i64, physical: bool) -> Result<(), 
 
 /// A member stalls while it is defragmented, so they take turns. One that is away is left out, and raises the alarm anew
 /// if it comes back full.
-async fn make_room(members: &Members) -> Result<bool, Status> {
+async fn make_room(members: &Members, tidied: &AtomicI64) -> Result<bool, Status> {
     let mut client = MaintenanceClient::new(members.in_use());
     let revision = client.status(StatusRequest {}).await?.into_inner().header.unwrap_or_default().revision;
+    if tidied.load(Ordering::Relaxed) == revision {
+        return Ok(false);
+    }
     compact(members.in_use(), revision, true).await?;
     let mut has_room = false;
     for channel in members.all() {
         let mut member = MaintenanceClient::new(channel.clone());
-        let Ok(Ok(status)) = timeout(CALL_TIMEOUT, member.status(StatusRequest {})).await else { continue };
-        let (size, in_use) = (status.get_ref().db_size, status.get_ref().db_size_in_use);
-        if (size - in_use) as f64 >= size as f64 * WORTH_FREEING {
-            member.defragment(DefragmentRequest {}).await?;
-            has_room = true;
-        }
+        let Ok(Ok(before)) = timeout(CALL_TIMEOUT, member.status(StatusRequest {})).await else { continue };
+        // Its count of bytes in use cannot tell beforehand: that falls only with later writes.
+        member.defragment(DefragmentRequest {}).await?;
+        let (before, after) = (before.get_ref().db_size, member.status(StatusRequest {}).await?.get_ref().db_size);
+        has_room |= (before - after) as f64 >= before as f64 * WORTH_FREEING;
     }
     if has_room {
         let raised = client.alarm(AlarmRequest::default()).await?.into_inner().alarms;
@@ -102,5 +107,6 @@ async fn make_room(members: &Members) -> Result<bool, Status> {
             client.alarm(AlarmRequest { action, member_id: each.member_id, alarm: each.alarm }).await?;
         }
     }
+    tidied.store(revision, Ordering::Relaxed);
     Ok(has_room)
 }

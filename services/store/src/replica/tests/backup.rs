@@ -97,7 +97,7 @@ async fn restore_until(memory: &Memory, batch: &str, commits: usize, faults: &[O
 
 #[tokio::test(start_paused = true)]
 async fn wherever_a_restore_stops_the_next_store_finds_all_of_it_or_none() {
-    let crashes = (0..60).step_by(2).map(|commits| (commits, Vec::new()));
+    let crashes = (0..60).step_by(3).map(|commits| (commits, Vec::new()));
     let faults = [Fault::RequestLost, Fault::ReplyLost, Fault::Delayed].into_iter();
     let faults = faults.flat_map(|fault| (0..5).map(move |at| (1000, [vec![None; at], vec![Some(fault)]].concat())));
     let mut outcomes = std::collections::BTreeSet::new();

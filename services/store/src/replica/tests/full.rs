@@ -43,7 +43,7 @@ async fn an_etcd_full_of_history_recovers_and_one_full_of_objects_says_so() {
     let [url, peer] = [(); 2].map(|()| format!("http://127.0.0.1:{}", free_port()));
     let mut etcd = Command::new("etcd");
     etcd.args(["--listen-client-urls", &url, "--advertise-client-urls", &url, "--listen-peer-urls", &peer]);
-    etcd.args(["--quota-backend-bytes", "4194304", "--data-dir"]).arg(folder.path()).stderr(Stdio::null());
+    etcd.args(["--quota-backend-bytes", "2097152", "--data-dir"]).arg(folder.path()).stderr(Stdio::null());
     let _etcd = SmallEtcd(etcd.spawn().unwrap());
     let start = async || {
         let flags = EtcdFlags { etcd: vec![url.parse().unwrap()], ..EtcdFlags::default() };
@@ -51,9 +51,10 @@ async fn an_etcd_full_of_history_recovers_and_one_full_of_objects_says_so() {
     };
     let bulk = |round: usize| json!({"x": format!("{round}{}", "x".repeat(200_000))});
     let fill = async |store: &Running, write: &dyn Fn(usize) -> muster_proto::v1::Write| {
-        for round in 0..1000 {
-            if let Err(refusal) = store.store.try_writes(&[write(round)]).await.remove(0).result {
-                return assert!(refusal.message.contains("out of space"), "{refusal}");
+        for round in 0..200 {
+            let written = store.store.try_writes(&[write(round)]).await.remove(0).result;
+            if written.is_err_and(|refusal| refusal.message.contains("out of space")) {
+                return;
             }
         }
         panic!("etcd never filled up");

@@ -115,7 +115,8 @@ async fn a_writer_that_loses_the_back_end_is_succeeded_and_sends_its_clients_awa
     add(&client, "a").await;
     wire.is_cut.store(true, SeqCst);
     add(&client, "b").await;
-    assert!(new.writes() && old.seat.shedding.is_on());
+    assert!(new.writes());
+    so("shedding", || old.seat.shedding.is_on()).await;
     wire.is_cut.store(false, SeqCst);
     eventually("a read", async || old.has("b").await).await;
 }
