@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::field::{self, Field};
 use crate::json::Read;
-use crate::{pod, pod_spec};
+use crate::pod_spec;
 
 /// Enough to be noticed. Each warning is a header of the reply, and headers are bounded.
 const MAX_WARNINGS: usize = 16;
@@ -82,10 +82,6 @@ pub(crate) const POD: &[UnheededField] = &[
     pod("spec.topologySpreadConstraints", "the scheduler spreads replicas over nodes, but not by these rules"),
     pod("spec.priorityClassName", NO_PRIORITIES),
     pod("spec.priority", NO_PRIORITIES).when(|priority| *priority != 0),
-    pod("spec.tolerations[*]", "only a lost node evicts pods, so tolerationSeconds has no effect for other taints")
-        .when(|it| {
-            !it["tolerationSeconds"].is_null() && !it["key"].is_blank() && !pod::is_trouble_taint(it["key"].text())
-        }),
     pod("spec.activeDeadlineSeconds", "the pod is not stopped at its deadline"),
     pod("spec.readinessGates", "readiness depends on the containers alone"),
     pod("spec.imagePullSecrets", "images are pulled without credentials"),
@@ -96,8 +92,6 @@ pub(crate) const POD: &[UnheededField] = &[
 ];
 
 pub(crate) const NODE: &[UnheededField] = &[
-    of("Node", "spec.taints[*]", "NoExecute keeps new pods away but evicts none")
-        .when(|taint| taint["effect"] == "NoExecute" && !pod::is_trouble_taint(taint["key"].text())),
     of("Node", "spec.podCIDRs[*]", NO_IPV6).when(is_ipv6),
     of("Node", "spec.configSource", "a kubelet is configured by its flags alone"),
 ];

@@ -289,8 +289,8 @@ fn a_field_that_is_not_acted_on_draws_a_warning_and_a_default_does_not() {
         warned_fields("controller", json!({"template": {"spec": spec}})),
         ["spec.template.spec.volumes[1]", "spec.template.spec.initContainers[0].envFrom"]
     );
-    let taints = json!([{"key": "a", "effect": "NoSchedule"}, {"key": "a", "effect": "NoExecute"}]);
-    assert_eq!(warned_fields("node", json!({"spec": {"taints": taints}})), ["spec.taints[1]"]);
+    let ranges = json!(["10.0.0.0/24", "fd00::/64"]);
+    assert_eq!(warned_fields("node", json!({"spec": {"podCIDRs": ranges}})), ["spec.podCIDRs[1]"]);
 }
 
 #[test]

@@ -67,10 +67,6 @@ fn add_tolerations(spec: &mut Value, seconds_for: impl Fn(&str) -> i64) {
     }
 }
 
-pub fn is_trouble_taint(key: &str) -> bool {
-    TROUBLE_TAINTS.contains(&key)
-}
-
 pub fn initial_status(spec: &Value) -> Value {
     let mut status = json!({"phase": "Pending", "qosClass": quality_of_service(spec)});
     if !spec["schedulingGates"].is_blank() {

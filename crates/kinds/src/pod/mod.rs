@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use muster_objects::{names, well_known};
 use serde_json::Value;
 
-pub use self::defaults::{is_trouble_taint, tolerate_trouble};
+pub use self::defaults::tolerate_trouble;
 use crate::field::{Field, list_of, text_of};
 use crate::json::Read;
 use crate::kind::Rules;
