@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
-use std::path::{PathBuf, absolute};
+use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, bail, ensure};
 use muster_kubelet::{RuntimeChoice, check_cri};
@@ -78,13 +78,16 @@ pub struct Uplink {
     pub relayed_api: Option<SocketAddr>,
 }
 
-/// Adds every flag but the credentials and the kubelet's folder.
+/// Adds every flag but the credentials. The two share the folder `dir`.
 pub fn configure(
     [kubelet, proxy]: &mut [Child; 2],
     runtime: &Runtime,
     images: &ImageFlags,
     uplink: &Uplink,
+    dir: &Path,
 ) -> Result<()> {
+    kubelet.keep_data_in(dir.into());
+    proxy.flag("--data-dir", dir);
     let (choice, mode) = match runtime {
         Runtime::Containers => (RuntimeChoice::Cri, "nftables"),
         Runtime::Processes(_) => (RuntimeChoice::Process, "userspace"),

@@ -157,11 +157,10 @@ impl<'a> Applicant<'a> {
     pub async fn start(self, home: &Home, supervisor: &Supervisor, uplink: &Uplink) -> Result<()> {
         let (name, [kubelet_port, proxy_port], folders) = (&self.name, self.ports, credential_dirs(&self.dir));
         let mut kubelet = home.child(KUBELET, name, Identity::node(name), kubelet_port)?;
-        kubelet.keep_data_in(self.dir.join(KUBELET));
         kubelet.flag("--node-ip", self.address.to_string());
         kubelet.switch("--joined");
         let mut pair = [kubelet, home.child(PROXY, name, Identity::proxy(name), proxy_port)?];
-        node::configure(&mut pair, &self.runtime, self.images, uplink)?;
+        node::configure(&mut pair, &self.runtime, self.images, uplink, &self.dir.join(KUBELET))?;
         pair.iter_mut().zip(&folders).for_each(|(child, folder)| child.flag("--credentials", folder));
 
         let pair = pair.map(Arc::new);

@@ -62,8 +62,7 @@ fn nodes(args: &Args, runtime: Option<&Runtime>, home: &Home, plane: &mut Contro
     for (number, runtime) in (1..=args.nodes).zip(runtime.into_iter().cycle()) {
         let name = format!("node-{number}");
         let mut pair = [child(KUBELET, &name, Identity::node(&name))?, child(PROXY, &name, Identity::proxy(&name))?];
-        pair[0].keep_data_in(home.dir.join("nodes").join(&name));
-        node::configure(&mut pair, runtime, &args.images, &uplink)?;
+        node::configure(&mut pair, runtime, &args.images, &uplink, &home.dir.join("nodes").join(&name))?;
         pair.iter_mut().try_for_each(|child| plane.issuer.equip(child, &[]))?;
         children.extend(pair);
     }
