@@ -1,17 +1,35 @@
 //! Names that more than one service must spell alike.
 
+pub const CLUSTER_ROLES: &str = "clusterroles.rbac.authorization.k8s.io";
+pub const CLUSTER_ROLE_BINDINGS: &str = "clusterrolebindings.rbac.authorization.k8s.io";
 pub const CONFIG_MAPS: &str = "configmaps";
+pub const CONTROLLER_REVISIONS: &str = "controllerrevisions.apps";
+pub const CRON_JOBS: &str = "cronjobs.batch";
+pub const CUSTOM_RESOURCE_DEFINITIONS: &str = "customresourcedefinitions.apiextensions.k8s.io";
+pub const DAEMON_SETS: &str = "daemonsets.apps";
+pub const DEPLOYMENTS: &str = "deployments.apps";
 pub const ENDPOINTS: &str = "endpoints";
 pub const ENDPOINT_SLICES: &str = "endpointslices.discovery.k8s.io";
 pub const EVENTS: &str = "events";
+pub const JOBS: &str = "jobs.batch";
 pub const LIMIT_RANGES: &str = "limitranges";
 pub const NAMESPACES: &str = "namespaces";
 pub const NODES: &str = "nodes";
+pub const PERSISTENT_VOLUMES: &str = "persistentvolumes";
 pub const PERSISTENT_VOLUME_CLAIMS: &str = "persistentvolumeclaims";
 pub const PODS: &str = "pods";
+pub const POD_DISRUPTION_BUDGETS: &str = "poddisruptionbudgets.policy";
+pub const PRIORITY_CLASSES: &str = "priorityclasses.scheduling.k8s.io";
 pub const REPLICATION_CONTROLLERS: &str = "replicationcontrollers";
+pub const REPLICA_SETS: &str = "replicasets.apps";
 pub const RESOURCE_QUOTAS: &str = "resourcequotas";
+pub const ROLES: &str = "roles.rbac.authorization.k8s.io";
+pub const ROLE_BINDINGS: &str = "rolebindings.rbac.authorization.k8s.io";
+pub const SECRETS: &str = "secrets";
 pub const SERVICES: &str = "services";
+pub const SERVICE_ACCOUNTS: &str = "serviceaccounts";
+pub const STATEFUL_SETS: &str = "statefulsets.apps";
+pub const STORAGE_CLASSES: &str = "storageclasses.storage.k8s.io";
 
 pub const DEFAULT_NAMESPACE: &str = "default";
 /// The Service in the default namespace that leads to the API, and the name of its one port.
