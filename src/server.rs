@@ -98,6 +98,7 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
     let stop = Stop::listen(Pods::Stay)?;
     let ranges = &args.control_plane.ranges;
     ranges.check()?;
+    args.control_plane.sources.check()?;
     let given = args.advertise_address.or(args.bind_address.filter(|address| !address.is_unspecified()));
     let advertised = given.map_or_else(machine::default_address, Ok)?;
     ensure!(!advertised.is_unspecified(), "--advertise-address: no machine can dial {advertised}");

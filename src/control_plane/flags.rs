@@ -12,6 +12,12 @@ pub struct ControlPlaneFlags {
     /// How long a node may stay dead before its pods are deleted
     #[arg(long, value_name = "DURATION", default_value = "5m")]
     pub pod_eviction_timeout: humantime::Duration,
+    /// How long an event is kept after it last happened
+    #[arg(long, value_name = "DURATION", default_value = "1h")]
+    pub event_ttl: humantime::Duration,
+    /// How often each quota's status is checked against the objects
+    #[arg(long, value_name = "DURATION", default_value = "10s")]
+    pub resource_quota_sync_period: humantime::Duration,
     #[command(flatten)]
     pub ranges: RangeFlags,
     /// Ports that Services may take on every node

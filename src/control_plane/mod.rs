@@ -78,6 +78,8 @@ impl ControlPlane {
             node_controller.flag("--advertise-store", listed(store_address));
             node_controller.flag("--advertise-renewal", listed(renewal_address));
         }
+        controllers.flag("--event-ttl", flags.event_ttl.to_string());
+        controllers.flag("--resource-quota-sync-period", flags.resource_quota_sync_period.to_string());
         // Only the leader writes this, so pods are sent to a machine that is alive.
         if advertised.is_some_and(|address| !address.is_loopback()) {
             controllers.flag("--advertise-api", api.to_string());

@@ -23,6 +23,7 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
     // What can be refused is refused before anything starts.
     let manifests = if args.filename.is_empty() { Vec::new() } else { read_manifests(&args.filename)? };
     args.control_plane.ranges.check()?;
+    args.control_plane.sources.check()?;
     args.images.check()?;
     let runtime = (args.nodes > 0).then(|| Runtime::settle(args.runtime)).transpose()?;
     let _lock = DirectoryLock::take(&args.data_dir)?;
