@@ -18,6 +18,13 @@ pub fn check_writable(folder: &Path) -> Result<()> {
     allowed.with_context(|| format!("cannot write in {}", folder.display()))
 }
 
+/// How much this process may still write to a folder's disk, if its file system tells.
+pub fn free_bytes(folder: &Path) -> Option<u64> {
+    let disk = rustix::fs::statvfs(folder).ok().filter(|disk| disk.f_blocks > 0)?;
+    let blocks = if rustix::process::geteuid().is_root() { disk.f_bfree } else { disk.f_bavail };
+    Some(blocks.saturating_mul(disk.f_frsize))
+}
+
 /// Succeeds if the file is gone afterwards.
 pub fn remove(file: &Path) -> Result<()> {
     match fs::remove_file(file) {

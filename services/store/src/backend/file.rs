@@ -1,118 +1,118 @@
-//! The embedded back end: one redb file.
+//! The embedded back end: one redb file, and a note of its version beside it.
 
-use std::fs;
-use std::ops::Bound;
+mod held;
+mod seal;
+#[cfg(test)]
+mod tests;
+mod volume;
+
+use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use muster_rpc::files::sync_parent;
-use redb::{Builder, Database, ReadableDatabase, ReadableTable, TableDefinition};
+use muster_rpc::files::{free_bytes, sync_parent};
+use redb::backends::FileBackend;
 
-use super::{Backend, Entry, Head};
+use self::volume::Volume;
+use super::{Backend, Entry, Head, Refused};
 
 const FILE_NAME: &str = "muster.redb";
-const OBJECTS: TableDefinition<&str, &[u8]> = TableDefinition::new("objects");
-const META: TableDefinition<&str, &[u8]> = TableDefinition::new("meta");
-const HEAD_KEY: &str = "head";
-/// Reads are served from memory elsewhere, so this holds little more than the pages of one commit.
-const CACHE_BYTES: usize = 1024 * 1024;
-const PAGE_BYTES: usize = 1024 * 1024;
+const SEAL_NAME: &str = "muster.version";
+/// Left free for the pages around a commit's own, and for the small files of the store's neighbours.
+const MARGIN_BYTES: u64 = 1024 * 1024;
 
 pub struct DataFile {
-    path: PathBuf,
+    folder: PathBuf,
     /// Closed after any error, since redb refuses further work until it is opened again.
-    open: Option<Database>,
+    open: Option<Volume>,
 }
 
 impl DataFile {
     pub fn new(folder: &Path) -> Self {
-        Self { path: folder.join(FILE_NAME), open: None }
+        Self { folder: folder.to_owned(), open: None }
     }
 
     /// Does the work on a thread that may block.
     async fn with<T: Send + 'static>(
         &mut self,
-        work: impl FnOnce(&Database) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&mut Volume) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (already_open, path) = (self.open.take(), self.path.clone());
+        let (already_open, folder) = (self.open.take(), self.folder.clone());
         let task = tokio::task::spawn_blocking(move || {
-            let database = already_open.map_or_else(|| open(&path), Ok)?;
-            work(&database).map(|result| (database, result))
+            let mut volume = already_open.map_or_else(|| open(&folder), Ok)?;
+            work(&mut volume).map(|result| (volume, result))
         });
-        let (database, result) = task.await??;
-        self.open = Some(database);
+        let (volume, result) = task.await??;
+        self.open = Some(volume);
         Ok(result)
     }
 }
 
 /// A new file gets its name only once it is whole. So an empty or damaged file is an error, and is never started afresh.
-fn open(path: &Path) -> Result<Database> {
-    if !fs::exists(path)? {
+fn open(folder: &Path) -> Result<Volume> {
+    let (path, seal) = (folder.join(FILE_NAME), folder.join(SEAL_NAME));
+    if !fs::exists(&path)? {
+        ensure!(
+            !fs::exists(&seal)?,
+            "it is missing, though {SEAL_NAME} shows that there was one. To start with no objects, remove that too"
+        );
         let aside = path.with_added_extension("new");
         fs::write(&aside, [])?;
-        let database = Builder::new().create(&aside)?;
-        let transaction = database.begin_write()?;
-        transaction.open_table(OBJECTS)?;
-        transaction.open_table(META)?;
-        transaction.commit()?;
-        database.close()?;
-        fs::rename(&aside, path)?;
-        sync_parent(path)?;
+        Volume::create(disk(&aside)?)?;
+        fs::rename(&aside, &path)?;
+        sync_parent(&path)?;
     }
-    Ok(Builder::new().set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).open(path)?)
+    if !fs::exists(&seal)? {
+        fs::write(&seal, [])?;
+        sync_parent(&seal)?;
+    }
+    Volume::open(disk(&path)?, disk(&seal).with_context(|| format!("cannot open {SEAL_NAME}"))?)
 }
 
-fn head_in(meta: &impl ReadableTable<&'static str, &'static [u8]>) -> Result<Option<Head>> {
-    meta.get(HEAD_KEY)?.map(|json| Head::decode(json.value())).transpose()
+fn disk(path: &Path) -> io::Result<FileBackend> {
+    File::options().read(true).write(true).open(path).map(FileBackend::new)
+}
+
+/// redb meets a full disk halfway through a commit, and must then verify the whole file. To ask first costs less, and
+/// the answer is certain.
+fn check_room(folder: &Path, entries: &[Entry]) -> Result<()> {
+    let Some(free) = free_bytes(folder) else { return Ok(()) };
+    let bytes: usize = entries.iter().map(|entry| entry.value.as_ref().map_or(0, Bytes::len)).sum();
+    // A page's size is a power of two.
+    let needed = MARGIN_BYTES + 2 * bytes as u64;
+    ensure!(
+        free >= needed,
+        "the disk is full (no space left on device): {} KiB are free, and this write needs {} KiB",
+        free / 1024,
+        needed.div_ceil(1024)
+    );
+    Ok(())
 }
 
 impl Backend for DataFile {
     fn describe(&self) -> String {
-        format!("the data file {}", self.path.display())
+        format!("the data file {}", self.folder.join(FILE_NAME).display())
     }
 
     async fn head(&mut self) -> Result<Option<Head>> {
-        self.with(|database| head_in(&database.begin_read()?.open_table(META)?)).await
+        self.with(|volume| Ok(volume.head())).await
     }
 
     async fn commit(&mut self, expected: Option<Head>, next: Head, entries: Vec<Entry>) -> Result<bool> {
-        self.with(move |database| {
-            let transaction = database.begin_write()?;
-            {
-                let (mut meta, mut objects) = (transaction.open_table(META)?, transaction.open_table(OBJECTS)?);
-                if head_in(&meta)? != expected {
-                    return Ok(false);
-                }
-                meta.insert(HEAD_KEY, next.encode()?.as_slice())?;
-                for Entry { key, value } in &entries {
-                    match value {
-                        Some(value) => objects.insert(key.as_str(), &**value)?,
-                        None => objects.remove(key.as_str())?,
-                    };
-                }
-            }
-            transaction.commit()?;
-            Ok(true)
-        })
-        .await
+        check_room(&self.folder, &entries).map_err(|full| Refused(full.to_string()))?;
+        let error = match self.with(move |volume| volume.commit(expected, next, &entries)).await {
+            Ok(landed) => return Ok(landed),
+            Err(error) => error,
+        };
+        // Nothing is on its way to a local file, so what that holds now is final.
+        let is_unchanged = self.head().await.is_ok_and(|found| found == expected);
+        Err(if is_unchanged { Refused(format!("{error:#}")).into() } else { error })
     }
 
     async fn page(&mut self, after: &str) -> Result<Vec<(String, Bytes)>> {
         let after = after.to_owned();
-        self.with(move |database| {
-            let objects = database.begin_read()?.open_table(OBJECTS)?;
-            let (mut page, mut bytes) = (Vec::new(), 0);
-            for entry in objects.range((Bound::Excluded(after.as_str()), Bound::Unbounded))? {
-                let (key, value) = entry?;
-                page.push((key.value().to_owned(), Bytes::copy_from_slice(value.value())));
-                bytes += value.value().len();
-                if bytes >= PAGE_BYTES {
-                    break;
-                }
-            }
-            Ok(page)
-        })
-        .await
+        self.with(move |volume| volume.page(&after)).await
     }
 }
