@@ -1,5 +1,6 @@
 //! The `muster` binary. Each service is a subcommand, run as a process of its own.
 
+mod backup;
 mod bootstrap;
 mod console;
 mod control_plane;
@@ -50,6 +51,10 @@ enum Command {
     Leave(join::LeaveArgs),
     /// Print a token with which machines can join
     Token(server::TokenArgs),
+    /// Save all of a running cluster's objects to a file
+    Backup(backup::BackupArgs),
+    /// Replace all of a running cluster's objects with those of a backup
+    Restore(backup::RestoreArgs),
     /// Succeed if a service, kubelet or proxy is serving
     Health(health::Args),
     /// Make the certificates and kubeconfig of a compose cluster
@@ -105,6 +110,8 @@ fn run(cli: Cli, name: &str) -> Result<()> {
         Command::Join(args) => serve(name, logging, join::run(args, logging)),
         Command::Leave(args) => block_on(join::leave(args)),
         Command::Token(args) => server::print_token(args),
+        Command::Backup(args) => block_on(backup::backup(args)),
+        Command::Restore(args) => block_on(backup::restore(args)),
         Command::Health(args) => block_on(health::run(args)),
         Command::Store(args) => serve(name, logging, muster_store::run(args)),
         Command::Gateway(args) => serve(name, logging, muster_gateway::run(args)),
