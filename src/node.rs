@@ -87,6 +87,7 @@ pub fn configure(
     dir: &Path,
 ) -> Result<()> {
     kubelet.keep_data_in(dir.into());
+    kubelet.flag("--proxy-port", proxy.grpc.port().to_string());
     proxy.flag("--data-dir", dir);
     let (choice, mode) = match runtime {
         Runtime::Containers => (RuntimeChoice::Cri, "nftables"),

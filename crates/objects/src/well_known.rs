@@ -39,8 +39,11 @@ pub const API_PORT_NAME: &str = "https";
 /// The Kubernetes release whose API Muster speaks, with Muster's own version as build metadata.
 pub const KUBERNETES_VERSION: &str = concat!("v1.34.0+muster-", env!("CARGO_PKG_VERSION"));
 
-/// A Node annotation: the `IP:PORT` of its kubelet's gRPC server. Nothing else on a Node is ever dialled.
+/// A Node annotation: the `IP:PORT` of its kubelet's gRPC server.
 pub const KUBELET_ADDRESS_ANNOTATION: &str = "muster.io/kubelet-address";
+
+/// A Node annotation: the `IP:PORT` of its proxy's gRPC server, which other proxies dial to drain a pod.
+pub const PROXY_ADDRESS_ANNOTATION: &str = "muster.io/proxy-address";
 
 /// A Node annotation, set to "true" by nodes that only pretend to run pods. They get no pod range and no route.
 pub const SIMULATED_ANNOTATION: &str = "muster.io/simulated";

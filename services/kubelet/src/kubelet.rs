@@ -12,7 +12,7 @@ use muster_rpc::process::stop_signal;
 use muster_rpc::{ServiceFlags, StoreFlags};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::agent::{Agent, Saved};
+use crate::agent::{Agent, LocalProxy, Saved};
 use crate::logs::Changes;
 use crate::machine::capacity::{DEFAULT_MAX_PODS, Reservation};
 use crate::machine::network::{self, PodRange};
@@ -67,6 +67,9 @@ pub struct Args {
     /// Labels to put on the Node at start
     #[arg(long, value_name = "KEY=VALUE,...", value_delimiter = ',', value_parser = label)]
     node_labels: Vec<(String, String)>,
+    /// Port of this node's proxy, which says when a deleted pod gets no more connections [default: stop pods at once]
+    #[arg(long, value_name = "N")]
+    proxy_port: Option<u16>,
     /// The Node comes from `muster join`: never create it
     #[arg(long)]
     joined: bool,
@@ -146,6 +149,10 @@ pub async fn run(args: Args) -> Result<()> {
     let reservations = args.system_reserved.into_iter().chain(args.kube_reserved).collect();
     let machine = Machine::measure(name, address, system::describe(), gauge, reservations);
     let agent = Agent::new(machine, runtime, store, saved);
+    if let Some(port) = args.proxy_port {
+        let host = Some(server.address()?.ip()).filter(|host| !host.is_unspecified()).unwrap_or(address);
+        agent.proxy.get_or_init(|| LocalProxy { address: (host, port).into(), credentials: credentials.clone() });
+    }
     tracing::info!(node = name, runtime = agent.runtime.version(), address = %server.address()?, "serving");
 
     let node = Node {

@@ -58,9 +58,11 @@ impl Node {
             let _ = timeout(RANGE_PATIENCE, equipped.notified()).await;
             crate::server::with_services(server, &credentials, agent.clone(), log_changes).serve().await
         };
+        let proxy = agent.proxy.get().map(|proxy| proxy.address);
+        let registration = Registration { is_joined, store, machine, address, proxy, labels, runtime, range, equipped };
         tokio::select! {
             ended = serving => ended,
-            ended = Registration { is_joined, store, machine, address, labels, runtime, range, equipped }.keep() => ended,
+            ended = registration.keep() => ended,
             ended = agent.follow(feed, wakes) => ended,
             () = Box::pin(agent.keep_saved()) => Ok(()),
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use muster_control::{Feed, Store, Update, writes};
-use muster_objects::well_known::{KUBELET_ADDRESS_ANNOTATION, NODES, SIMULATED_ANNOTATION};
+use muster_objects::well_known::{KUBELET_ADDRESS_ANNOTATION, NODES, PROXY_ADDRESS_ANNOTATION, SIMULATED_ANNOTATION};
 use muster_objects::{Labels, Reason};
 use muster_proto::v1::{Collection, Target, Write};
 use serde::Deserialize;
@@ -58,6 +58,8 @@ pub struct Registration<'a> {
     pub store: &'a Store,
     pub machine: &'a Machine,
     pub address: SocketAddr,
+    /// Of the node's proxy.
+    pub proxy: Option<SocketAddr>,
     pub labels: BTreeMap<String, String>,
     pub runtime: &'a dyn Runtime,
     /// Unset on a simulated node.
@@ -141,7 +143,8 @@ impl Registration<'_> {
 
     fn annotations(&self) -> BTreeMap<&'static str, String> {
         let simulated = self.runtime.is_simulated().then(|| (SIMULATED_ANNOTATION, "true".into()));
-        simulated.into_iter().chain([(KUBELET_ADDRESS_ANNOTATION, self.address.to_string())]).collect()
+        let proxy = self.proxy.map(|address| (PROXY_ADDRESS_ANNOTATION, address.to_string()));
+        simulated.into_iter().chain(proxy).chain([(KUBELET_ADDRESS_ANNOTATION, self.address.to_string())]).collect()
     }
 
     fn spec(&self) -> Value {

@@ -10,7 +10,7 @@ use muster_objects::well_known::{ENDPOINT_SLICES, SERVICES};
 use muster_proto::v1::Collection;
 use tokio::sync::watch;
 
-use crate::views::{Service, Slice};
+use crate::views::{Endpoint, PodId, Service, Slice};
 
 #[derive(Default)]
 pub struct Catalog {
@@ -18,6 +18,8 @@ pub struct Catalog {
     pub slices: Cache<Slice>,
     /// Differs after each change, and after each list.
     pub revision: u64,
+    /// The latest revision by which new connections are routed.
+    pub served: watch::Sender<u64>,
     /// Pairs of a Service and the name of one of its slices.
     membership: BTreeSet<(Key, Arc<str>)>,
     /// Cluster IPs with their Services, and endpoints' addresses with their slices.
@@ -46,6 +48,12 @@ impl Catalog {
     /// The Services that have an endpoint at this address.
     pub fn services_behind(&self, address: Ipv4Addr) -> BTreeSet<Key> {
         keys_at(&self.endpoints, address).filter_map(|key| owner(key, self.slices.get(key)?)).collect()
+    }
+
+    /// One pod's entries in every slice.
+    pub fn endpoints_of(&self, address: Ipv4Addr, pod: PodId) -> impl Iterator<Item = &Endpoint> {
+        let slices = keys_at(&self.endpoints, address).filter_map(|key| self.slices.get(key));
+        slices.flat_map(|slice| &slice.endpoints).filter(move |each| each.address == address && each.pod == pod)
     }
 
     pub fn update_services(&mut self, update: Update<Service>) {

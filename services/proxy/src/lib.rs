@@ -2,6 +2,7 @@
 
 mod catalog;
 mod dns;
+mod drain;
 mod frontends;
 mod netlink;
 mod program;
@@ -20,9 +21,11 @@ use std::path::PathBuf;
 use anyhow::Context;
 use muster_control::Store;
 use muster_objects::network::{DEFAULT_CLUSTER_CIDR, Ipv4Net, parse_range};
+use muster_proto::v1::drain_service_server::DrainServiceServer;
 use muster_rpc::{ServiceFlags, StoreFlags};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::drain::Drainer;
 use crate::proxy::Proxy;
 pub use crate::rules::check_nftables;
 use crate::trouble::Alarm;
@@ -79,7 +82,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         checkpoint: args.data_dir.as_deref().map(saved::checkpoint),
         catalog: Default::default(),
         topology: Default::default(),
+        peers: Default::default(),
     };
+    let drainer = Drainer::new(node, credentials.clone(), proxy.catalog.subscribe(), proxy.peers.subscribe());
+    let server = server.with(DrainServiceServer::new(drainer));
     // On SIGTERM the rules stay, so that a restart interrupts no Service.
     let ended = tokio::select! {
         ended = server.run_with(proxy.run(&store)) => Some(ended),

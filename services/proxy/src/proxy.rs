@@ -10,6 +10,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use crate::catalog::{self, Catalog};
+use crate::drain::Peers;
 use crate::relay::{MAX_CONNECTIONS, accept_each, splice};
 use crate::rules::{self, Rules};
 use crate::topology::{self, Place, Topology};
@@ -26,6 +27,7 @@ pub struct Proxy {
     pub checkpoint: Option<Checkpoint>,
     pub catalog: watch::Sender<Catalog>,
     pub topology: watch::Sender<Option<Topology>>,
+    pub peers: watch::Sender<Peers>,
 }
 
 impl Proxy {
@@ -33,7 +35,7 @@ impl Proxy {
     pub async fn run(&self, store: &Store) -> Result<()> {
         tokio::select! {
             ended = catalog::follow(store, &self.catalog) => ended,
-            ended = topology::follow(store, &self.node, &self.topology) => ended,
+            ended = topology::follow(store, &self.node, &self.topology, &self.peers) => ended,
             ended = self.serve() => ended,
             ended = self.keep_saved() => ended,
         }

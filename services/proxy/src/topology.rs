@@ -12,6 +12,7 @@ use muster_proto::v1::Collection;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use crate::drain::Peers;
 use crate::views::Node;
 
 /// This node. Its siblings are the other nodes at its address, which `muster up` runs on one machine.
@@ -57,10 +58,23 @@ impl Topology {
 }
 
 /// Keeps the topology current, for ever. While the Node is deleted its pods may still run, so the last one stands.
-pub async fn follow(store: &Store, name: &str, topology: &watch::Sender<Option<Topology>>) -> anyhow::Result<()> {
+pub async fn follow(
+    store: &Store,
+    name: &str,
+    topology: &watch::Sender<Option<Topology>>,
+    peers: &watch::Sender<Peers>,
+) -> anyhow::Result<()> {
     let mut nodes = Mirror::<Node>::new(store, Collection::all(NODES));
     loop {
         let changes = nodes.changed().await;
+        peers.send_modify(|peers| {
+            for change in changes.iter().filter(|change| &*change.key.name != name) {
+                match change.new.as_ref().and_then(|node| node.ready_proxy) {
+                    Some(address) => peers.insert(change.key.name.clone(), address),
+                    None => peers.remove(&change.key.name),
+                };
+            }
+        });
         let is_real = |node: &Option<Arc<Node>>| node.as_ref().is_some_and(|node| !node.is_simulated);
         if changes.iter().any(|it| it.old != it.new && (is_real(&it.old) || is_real(&it.new)))
             && let Some(new) = Topology::of(name, &nodes)

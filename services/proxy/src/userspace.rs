@@ -53,6 +53,8 @@ pub async fn serve(place: &Place, catalog: &watch::Sender<Catalog>) -> Result<()
                 (None, _) => drop(ports.remove(&frontend)),
             }
         }
+        let revision = catalog.borrow().revision;
+        catalog.borrow().served.send_replace(revision);
         news.changed().await?;
         while listeners.try_join_next().is_some() {}
         changed = catalog::take_changed(catalog);

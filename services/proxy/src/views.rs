@@ -2,12 +2,12 @@
 //! left out, so that nothing past this point has to treat a user's text as an address.
 
 use std::fmt;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use jiff::Timestamp;
 use muster_objects::Labels;
 use muster_objects::network::{Ipv4Net, parse_range};
-use muster_objects::well_known::{SERVICE_NAME_LABEL, SIMULATED_ANNOTATION};
+use muster_objects::well_known::{PROXY_ADDRESS_ANNOTATION, SERVICE_NAME_LABEL, SIMULATED_ANNOTATION};
 use serde::{Deserialize, Serialize};
 
 /// Hands a Service to some other proxy.
@@ -128,6 +128,20 @@ pub struct Endpoint {
     pub is_ready: bool,
     /// It is terminating, and still serves.
     pub is_draining: bool,
+    #[serde(default)]
+    pub is_terminating: bool,
+    #[serde(default)]
+    pub pod: PodId,
+}
+
+/// Tells apart the few pods that share an address, in less room than a UID.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PodId(u32);
+
+impl PodId {
+    pub fn of(uid: &str) -> Self {
+        Self(uid.bytes().fold(0, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into())))
+    }
 }
 
 impl Slice {
@@ -147,6 +161,8 @@ impl From<stored::Slice> for Slice {
                 node: endpoint.node_name,
                 is_ready: ready.unwrap_or(true),
                 is_draining: serving.unwrap_or(true) && terminating.unwrap_or(false),
+                is_terminating: terminating.unwrap_or(false),
+                pod: PodId::of(&endpoint.target_ref.uid),
             })
         });
         Self {
@@ -164,13 +180,18 @@ pub struct Node {
     /// The internal ones come first.
     pub addresses: Box<[Ipv4Addr]>,
     pub is_simulated: bool,
+    /// Its proxy's gRPC server, while the node is Ready.
+    pub ready_proxy: Option<SocketAddr>,
 }
 
 impl From<stored::Node> for Node {
     fn from(node: stored::Node) -> Self {
         let of_kind = |kind| node.status.addresses.iter().filter(move |each| each.kind == kind);
         let addresses = of_kind("InternalIP").chain(of_kind("ExternalIP")).filter_map(|each| routable(&each.address));
+        let is_ready = node.status.conditions.iter().any(|each| each.kind == "Ready" && each.status == "True");
+        let proxy = node.metadata.annotations.get(PROXY_ADDRESS_ANNOTATION).and_then(|text| text.parse().ok());
         Self {
+            ready_proxy: proxy.filter(|_| is_ready),
             addresses: addresses.collect(),
             range: parse_range(&node.spec.pod_cidr).ok(),
             is_simulated: node.metadata.annotations.get(SIMULATED_ANNOTATION) == Some("true"),
@@ -213,13 +234,21 @@ mod stored {
         Ingress { ip: String, ip_mode: String }
 
         Slice { metadata: Metadata, address_type: String, ports: Option<Box<[Port]>>, endpoints: Option<Vec<Endpoint>> }
-        Endpoint { addresses: Vec<String>, conditions: Conditions, hostname: Option<Box<str>>, node_name: Box<str> }
+        Endpoint {
+            addresses: Vec<String>,
+            conditions: Conditions,
+            hostname: Option<Box<str>>,
+            node_name: Box<str>,
+            target_ref: Target,
+        }
+        Target { uid: String }
         Conditions { ready: Option<bool>, serving: Option<bool>, terminating: Option<bool> }
 
         Node { metadata: NodeMetadata, spec: NodeSpec, status: NodeStatus }
         NodeMetadata { annotations: Labels }
         NodeSpec { #[serde(rename = "podCIDR")] pod_cidr: String }
-        NodeStatus { addresses: Vec<NodeAddress> }
+        NodeStatus { addresses: Vec<NodeAddress>, conditions: Vec<NodeCondition> }
+        NodeCondition { #[serde(rename = "type")] kind: String, status: String }
         NodeAddress { #[serde(rename = "type")] kind: String, address: String }
     }
 }

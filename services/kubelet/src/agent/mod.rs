@@ -3,6 +3,7 @@
 //! News from the store or the runtime only wakes a pod's [`worker`], which reads the present state and plans from it.
 //! Each pod has its own worker, so none delays another, and a worker ends once its pod is settled.
 
+mod drain;
 mod outbox;
 mod probers;
 mod report;
@@ -12,7 +13,7 @@ mod stale;
 mod steps;
 mod worker;
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -25,6 +26,7 @@ use muster_proto::v1::{Collection, Subresource};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
+pub use self::drain::LocalProxy;
 use self::outbox::Outbox;
 use self::probers::Probers;
 pub use self::roster::Entry;
@@ -47,6 +49,8 @@ pub struct Agent {
     pub machine: Arc<Machine>,
     pub runtime: Box<dyn Runtime>,
     pub store: Store,
+    /// Set at start, on a node that has a proxy.
+    pub proxy: OnceLock<LocalProxy>,
     outbox: Outbox,
     events: Option<Recorder>,
     probers: Probers,
@@ -63,6 +67,7 @@ impl Agent {
         let is_real = !runtime.is_simulated();
         Arc::new(Self {
             events: is_real.then(|| Recorder::start(&store, "kubelet", &machine.name)),
+            proxy: OnceLock::new(),
             outbox: Outbox::start(&store),
             probers: Probers::default(),
             roster: Roster::new(is_real).into(),

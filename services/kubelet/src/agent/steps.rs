@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use muster_control::Severity::{Normal, Warning};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::RETRY;
 use super::worker::{Job, Worker};
@@ -49,6 +49,9 @@ impl Worker {
                     self.announce_stop(&container, to_replace, failed);
                 }
                 self.memory.replaced.extend(to_replace.then(|| id.clone()));
+                if self.draining.is_none() {
+                    self.draining = agent.proxy.get().and_then(|proxy| proxy.drain(pod, until(kill_at)));
+                }
                 return self.stop(id, kill_at);
             }
             Step::StopSandbox { id } => {
@@ -197,7 +200,11 @@ impl Worker {
         }
         stopping.kill_at = Some(kill_at);
         let (agent, uid, pause) = (self.agent.clone(), self.uid.clone(), RETRY.delay(stopping.finished_jobs));
+        let draining = self.draining.clone();
         self.jobs.spawn(async move {
+            if let Some(draining) = draining {
+                let _ = timeout(until(kill_at) / 2, draining).await;
+            }
             if !pause.is_zero() {
                 sleep(pause).await;
             }

@@ -17,6 +17,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep};
 use tracing::{Instrument, Span};
 
+use super::drain::Draining;
 use super::report::Reporting;
 use super::roster::{Source, Wanted};
 use super::steps::Stopping;
@@ -39,6 +40,8 @@ pub struct Worker {
     pub image_arrivals: u64,
     /// By run.
     pub stops: HashMap<String, Stopping>,
+    /// Set from the first stop of a deleted pod.
+    pub draining: Option<Draining>,
     /// Set on real nodes, once the object has been read.
     subject: Option<Subject>,
     last_steps: Option<Repeated>,
@@ -76,6 +79,7 @@ impl Worker {
             pulls: HashMap::new(),
             image_arrivals: 0,
             stops: HashMap::new(),
+            draining: None,
             subject: None,
             last_steps: None,
         }

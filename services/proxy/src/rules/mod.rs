@@ -79,12 +79,14 @@ impl Rules<'_> {
         let mut script = table::empty(name, &networks);
         loop {
             let changes = frontends.update(&self.catalog.borrow(), &std::mem::take(&mut changed));
+            let revision = self.catalog.borrow().revision;
             script += &planner.plan(&changes);
             if !script.is_empty() {
                 apply(&std::mem::take(&mut script)).await?;
                 tracing::debug!(frontends = changes.len(), "changed the rules");
                 trouble.end();
             }
+            self.catalog.borrow().served.send_replace(revision);
             if let Some(suspects) = Suspects::among(&changes)
                 && let Err(error) = spawn_blocking(move || suspects.clear()).await?
             {
