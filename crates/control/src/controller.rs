@@ -60,9 +60,8 @@ pub async fn run<C: Controller>(controller: C, store: &Store) -> Infallible {
     let mut executor = Executor::new(controller);
     let mut in_flight = FuturesUnordered::new();
     loop {
-        let may_plan = executor.is_listed() && in_flight.len() < MAX_BATCHES_IN_FLIGHT;
         let now = Instant::now();
-        let due = executor.queue.next_due(now).filter(|_| may_plan);
+        let due = executor.next_due(now, in_flight.len());
         tokio::select! {
             (keys, causes) = causes::collect(executor.controller.observe()) => {
                 executor.causes.note(&keys, &causes);
@@ -92,16 +91,16 @@ async fn wait_until(due: Option<Instant>, now: Instant) {
 }
 
 /// The writes of several plans, sent together.
-struct Batch<K> {
+pub struct Batch<K> {
     /// Each key, with the number of its writes.
     plans: Vec<(K, usize)>,
-    writes: Vec<Write>,
+    pub writes: Vec<Write>,
     spans: Vec<Span>,
 }
 
 /// The bookkeeping of [`run`], without its I/O.
-struct Executor<C: Controller> {
-    controller: C,
+pub struct Executor<C: Controller> {
+    pub controller: C,
     queue: WorkQueue<C::Key>,
     failures: HashMap<C::Key, u32>,
     causes: Causes<C::Key>,
@@ -110,7 +109,7 @@ struct Executor<C: Controller> {
 }
 
 impl<C: Controller> Executor<C> {
-    fn new(controller: C) -> Self {
+    pub fn new(controller: C) -> Self {
         Self {
             controller,
             queue: WorkQueue::default(),
@@ -120,16 +119,18 @@ impl<C: Controller> Executor<C> {
         }
     }
 
-    fn is_listed(&self) -> bool {
-        self.controller.versions().all(|(_, version)| version.is_some())
+    /// When to plan next, unless something happens first.
+    pub fn next_due(&self, now: Instant, batches_in_flight: usize) -> Option<Instant> {
+        let is_listed = self.controller.versions().all(|(_, version)| version.is_some());
+        self.queue.next_due(now).filter(|_| is_listed && batches_in_flight < MAX_BATCHES_IN_FLIGHT)
     }
 
-    fn observed(&mut self, keys: Vec<C::Key>) {
+    pub fn observed(&mut self, keys: Vec<C::Key>) {
         keys.into_iter().for_each(|key| self.queue.add(key));
         self.release_caught_up();
     }
 
-    fn plan(&mut self, now: Instant, wall_clock: Timestamp) -> Batch<C::Key> {
+    pub fn plan(&mut self, now: Instant, wall_clock: Timestamp) -> Batch<C::Key> {
         let mut batch = Batch { plans: Vec::new(), writes: Vec::new(), spans: Vec::new() };
         for _ in 0..MAX_PLANS_A_TURN {
             let Some(key) = self.queue.take(now) else { break };
@@ -155,7 +156,7 @@ impl<C: Controller> Executor<C> {
         batch
     }
 
-    fn finish(&mut self, batch: Batch<C::Key>, outcomes: Vec<Outcome>, now: Instant) {
+    pub fn finish(&mut self, batch: Batch<C::Key>, outcomes: Vec<Outcome>, now: Instant) {
         let refused = outcomes.iter().filter(|outcome| outcome.result.is_err()).count();
         metrics::controller_writes(outcomes.len() - refused, refused);
         let mut start = 0;

@@ -139,7 +139,7 @@ fn split_after_first_trace(response: &mut WatchResponse) -> Option<WatchResponse
 }
 
 /// How far the reader has come. It does no I/O.
-struct Progress<V> {
+pub struct Progress<V> {
     parse: Parse<V>,
     state: State<V>,
 }
@@ -153,11 +153,11 @@ enum State<V> {
 }
 
 impl<V> Progress<V> {
-    fn new(parse: Parse<V>) -> Self {
+    pub fn new(parse: Parse<V>) -> Self {
         Self { parse, state: State::Listing(BTreeMap::new()) }
     }
 
-    fn request(&self, collection: &Collection) -> WatchRequest {
+    pub fn request(&self, collection: &Collection) -> WatchRequest {
         let collection = Some(collection.clone());
         match self.state {
             State::Listing(_) => WatchRequest { collection, after_version: 0, send_initial: true },
@@ -165,13 +165,13 @@ impl<V> Progress<V> {
         }
     }
 
-    fn interrupt(&mut self, error: &ApiError) {
+    pub fn interrupt(&mut self, error: &ApiError) {
         if error.reason == Reason::Expired || matches!(self.state, State::Listing(_)) {
             self.state = State::Listing(BTreeMap::new());
         }
     }
 
-    fn take_in(&mut self, response: WatchResponse) -> Option<Update<V>> {
+    pub fn take_in(&mut self, response: WatchResponse) -> Option<Update<V>> {
         let (parse, version) = (self.parse, response.resource_version);
         let changes = response.events.into_iter().filter_map(|event| {
             let key = Key::new(&event.namespace, &event.name);

@@ -28,3 +28,10 @@ pub use leader::lead;
 pub use mirror::{Cache, Change, Mirror};
 pub use queue::WorkQueue;
 pub use store::{Outcome, Store, Watch};
+
+/// What `crates/simulation` drives.
+#[doc(hidden)]
+pub mod simulated {
+    pub use crate::controller::{Batch, Executor};
+    pub use crate::feed::Progress;
+}

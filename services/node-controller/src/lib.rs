@@ -40,6 +40,14 @@ use crate::renewal::Renewer;
 use crate::sources::Source;
 pub use crate::sources::SourceFlags;
 
+/// What `crates/simulation` drives.
+#[doc(hidden)]
+pub mod simulated {
+    pub use crate::fleet::{Fleet, Name};
+    pub use crate::liveness::{Question, Testimony, Timing};
+    pub use crate::views::{Node, Pod};
+}
+
 /// Joins that wait for this process to lead. Further ones wait in their calls.
 const MAX_QUEUED_JOINS: usize = 64;
 

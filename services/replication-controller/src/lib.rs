@@ -22,6 +22,14 @@ use muster_rpc::{Service, ServiceFlags, StoreFlags};
 
 use crate::controller::ReplicaController;
 
+/// What `crates/simulation` drives.
+#[doc(hidden)]
+pub mod simulated {
+    pub use crate::pod::Pod;
+    pub use crate::replicas::{Replicas, Uid};
+    pub use crate::set::{REPLICATION_CONTROLLER, Set};
+}
+
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(flatten)]

@@ -71,7 +71,7 @@ impl Controller for Scheduler {
     }
 }
 
-fn write_for(Decision { key, pod, choice }: &Decision) -> Write {
+pub fn write_for(Decision { key, pod, choice }: &Decision) -> Write {
     match choice {
         Ok(node) => writes::bind(key, &pod.uid, node),
         Err(verdict) => {

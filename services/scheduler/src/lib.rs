@@ -13,6 +13,15 @@ use muster_rpc::{Service, ServiceFlags, StoreFlags};
 
 use crate::controller::Scheduler;
 
+/// What `crates/simulation` drives.
+#[doc(hidden)]
+pub mod simulated {
+    pub use crate::controller::write_for;
+    pub use crate::node::Node;
+    pub use crate::planner::{Decision, Planner};
+    pub use crate::pod::Pod;
+}
+
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(flatten)]

@@ -19,6 +19,8 @@ mod policy;
 mod record;
 mod replica;
 mod service;
+#[doc(hidden)]
+pub mod simulated;
 mod state;
 mod tenure;
 #[cfg(test)]
