@@ -44,8 +44,8 @@ x-roles:
   - &etcd
     image: muster.local/etcd:${MUSTER_TAG:-latest}
     working_dir: /data
-    # An election then takes half a second to a second, and not twice that.
-    environment: {ETCD_DATA_DIR: /data/etcd, ETCD_HEARTBEAT_INTERVAL: 50, ETCD_ELECTION_TIMEOUT: 500, ETCD_PRE_VOTE: "true"}
+    # With pre-votes, which are the default from etcd 3.5 on, a member that returns does not force an election.
+    environment: {ETCD_DATA_DIR: /data/etcd, ETCD_PRE_VOTE: "true"}
   - &store
     image: muster.local/store:${MUSTER_TAG:-latest}
     volumes: ["store-pki:/pki"]
