@@ -24,7 +24,8 @@ type Scenario = fn(&Replicated) -> Result<()>;
 #[test]
 #[ignore = "needs Docker and kubectl"]
 fn the_replicated_cluster_survives_faults_and_stops_no_healthy_container() {
-    let cluster = Replicated::start(super::images(), Path::new(MUSTER)).unwrap();
+    let (images, _turn) = (super::images(), super::take_turn());
+    let cluster = Replicated::start(images, Path::new(MUSTER)).unwrap();
     cluster.run_web(PODS).unwrap();
     let scenarios: [(&str, Scenario); _] = [
         ("a node cut off from the controller", a_node_that_witnesses_reach_has_no_pod_touched),
@@ -76,13 +77,19 @@ fn paused_leaders_are_replaced_and_do_no_harm_when_they_wake(cluster: &Replicate
         paused.push((service, machine, terms_ended(&replica)?, replica));
     }
     for (service, machine, ..) in &paused {
-        wait_for("another leader", || Ok(ensure!(cluster.leader(service)? != *machine, "{service} has none")))?;
+        wait_for("another leader", || {
+            ensure!(cluster.leader(service)? != *machine, "{service} has none");
+            Ok(())
+        })?;
     }
     let pods = cluster.run_web(PODS + 1)?;
     let before = versions(cluster, "pods")?;
     for (_, _, ended, replica) in &paused {
         docker(&["unpause", &cluster.project.container(replica)])?;
-        wait_for("the old leader to step down", || Ok(ensure!(terms_ended(replica)? > *ended, "{replica} has not")))?;
+        wait_for("the old leader to step down", || {
+            ensure!(terms_ended(replica)? > *ended, "{replica} has not");
+            Ok(())
+        })?;
     }
     is_unchanged(cluster, "pods", &before)?;
     ensure!(!cluster.list("nodes")?.iter().any(is_lost), "a node was taken for lost");
@@ -130,7 +137,8 @@ fn is_covered(cluster: &Replicated, node: &str) -> Result<()> {
         };
         let is_whole = others.len() == PODS && others.iter().all(|pod| is_ready(pod));
         let is_paired = covered.collect::<BTreeSet<_>>() == lost.iter().map(|pod| name(pod)).collect();
-        Ok(ensure!(is_whole && is_paired && !lost.is_empty() && lost.iter().all(is_marked), "{}", Value::from(pods)))
+        ensure!(is_whole && is_paired && !lost.is_empty() && lost.iter().all(is_marked), "{}", Value::from(pods));
+        Ok(())
     })?;
     wait_for_nodes(cluster, "a taint on that node alone", |each| is_lost(each) == (name(each) == node))
 }
@@ -157,7 +165,8 @@ fn kubectl(cluster: &Replicated, words: &[&str]) -> Result<String> {
 fn wait_for_nodes(cluster: &Replicated, what: &str, test: impl Fn(&Value) -> bool) -> Result<()> {
     wait_for(what, || {
         let nodes = cluster.list("nodes")?;
-        Ok(ensure!(nodes.len() == NODES.len() && nodes.iter().all(&test), "last seen: {}", Value::from(nodes)))
+        ensure!(nodes.len() == NODES.len() && nodes.iter().all(&test), "last seen: {}", Value::from(nodes));
+        Ok(())
     })
 }
 
@@ -177,5 +186,6 @@ fn versions(cluster: &Replicated, resource: &str) -> Result<BTreeMap<String, Val
 /// Any write, even one that was undone, leaves a new version.
 fn is_unchanged(cluster: &Replicated, resource: &str, before: &BTreeMap<String, Value>) -> Result<()> {
     let now = versions(cluster, resource)?;
-    Ok(ensure!(now == *before, "{resource} were written: {before:?} became {}", Value::from(cluster.list(resource)?)))
+    ensure!(now == *before, "{resource} were written: {before:?} became {}", Value::from(cluster.list(resource)?));
+    Ok(())
 }

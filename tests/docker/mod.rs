@@ -4,7 +4,7 @@ pub mod faults;
 
 use std::ops::{Deref, DerefMut};
 use std::process::Command;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use http::Method;
 use muster_client::Api;
@@ -28,26 +28,36 @@ fn images() -> Arc<Images> {
     images
 }
 
+/// Two clusters at once would starve each other on a small machine.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// That of docker-compose.yml.
-pub struct Project(rig::Project);
+pub struct Project {
+    project: rig::Project,
+    _turn: MutexGuard<'static, ()>,
+}
 
 impl Deref for Project {
     type Target = rig::Project;
 
     fn deref(&self) -> &rig::Project {
-        &self.0
+        &self.project
     }
 }
 
 impl DerefMut for Project {
     fn deref_mut(&mut self) -> &mut rig::Project {
-        &mut self.0
+        &mut self.project
     }
 }
 
 impl Project {
     pub fn new() -> Self {
-        Self(rig::Project::new(ComposeFile::PLAIN, images()).unwrap())
+        let (images, _turn) = (images(), take_turn());
+        Self { project: rig::Project::new(ComposeFile::PLAIN, images).unwrap(), _turn }
     }
 
     /// What a compose command that must succeed prints.

@@ -43,7 +43,7 @@ impl Bench {
         let end = Instant::now() + time;
         while Instant::now() < end {
             ensure!(!self.is_interrupted.load(Ordering::Relaxed), "interrupted");
-            std::thread::sleep(POLL);
+            std::thread::sleep(POLL.min(end.saturating_duration_since(Instant::now())));
         }
         Ok(())
     }

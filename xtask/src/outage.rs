@@ -21,7 +21,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let bench = Bench::start(&args.bench)?;
     let cluster = &bench.cluster;
-    cluster.run_web(6)?;
+    cluster.run_web(6).inspect_err(|_| cluster.project.show_logs())?;
     let (originals, mut longest) = (cluster.containers()?, Duration::ZERO);
     let mut left = MACHINES.to_vec();
     while !left.is_empty() {

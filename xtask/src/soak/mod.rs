@@ -31,12 +31,12 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let bench = Bench::start(&args.bench)?;
     let cluster = &bench.cluster;
-    let pods = cluster.run_web(PODS)?;
+    let pods = cluster.run_web(PODS).inspect_err(|_| cluster.project.show_logs())?;
     let originals = cluster.containers()?;
     ensure!(originals.len() == 2 * PODS, "expected a sandbox and a container for each pod, and found {originals:?}");
-    let watches = [Watch::start(cluster, "nodes", NODES.len())?, Watch::start(cluster, "pods", PODS)?];
+    let mut watches = [Watch::start(cluster, "nodes", NODES.len())?, Watch::start(cluster, "pods", PODS)?];
 
-    strain(&bench, args)?;
+    strain(&bench, args, &mut watches)?;
     // Harm may also come as things return to normal, when the spares go.
     let settled = cluster.wait_for_ready("nodes", NODES.len()).and_then(|_| cluster.wait_for_ready("pods", PODS));
     let running = cluster.containers()?;
@@ -51,7 +51,7 @@ pub fn run(args: &Args) -> Result<()> {
     settled.map(drop)
 }
 
-fn strain(bench: &Bench, args: &Args) -> Result<()> {
+fn strain(bench: &Bench, args: &Args, watches: &mut [Watch]) -> Result<()> {
     let (cluster, hosts) = (&bench.cluster, [NODES, MACHINES].concat());
     for host in &hosts {
         let peers = if NODES.contains(host) { &hosts[..] } else { &NODES };
@@ -61,7 +61,10 @@ fn strain(bench: &Bench, args: &Args) -> Result<()> {
     let (burners, before) = (Burners::start()?, CpuTimes::now()?);
     for minute in 1..=args.minutes {
         eprintln!("Minute {minute} of {}.", args.minutes);
-        bench.sleep(Duration::from_secs(60))?;
+        for _ in 0..60 {
+            bench.sleep(Duration::from_secs(1))?;
+            watches.iter_mut().try_for_each(Watch::keep_alive)?;
+        }
     }
     let busy = CpuTimes::now()?.busy_percent_since(&before);
     println!("{} min with {} burners: the CPUs were {busy:.1}% busy", args.minutes, burners.count);
