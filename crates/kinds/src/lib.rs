@@ -3,6 +3,7 @@
 //! A kind is one module and one line in [`all`]. Routing, storage and watches are generic over the registry.
 
 mod config_map;
+mod deployment;
 mod endpoint_slice;
 mod endpoints;
 mod event;
@@ -15,11 +16,13 @@ mod namespace;
 mod node;
 mod pod;
 mod pod_spec;
+mod replica_set;
 mod replication_controller;
 mod resource_quota;
 mod service;
 mod table;
 mod unheeded;
+mod workload;
 
 pub use kind::{Kind, SelectableField};
 pub use limit_range::{fill_from_limit_ranges, limit_range_violations};
@@ -41,6 +44,8 @@ pub fn all() -> &'static [Kind] {
         replication_controller::KIND,
         resource_quota::KIND,
         service::KIND,
+        deployment::KIND,
+        replica_set::KIND,
         endpoint_slice::KIND,
     ];
     KINDS

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::field::Field;
 use crate::json::{Edit, Read};
 use crate::kind::Rules;
-use crate::{Column, Kind, SelectableField, pod_spec, table, unheeded};
+use crate::{Column, Kind, SelectableField, table, workload};
 
 pub const KIND: Kind = Kind {
     resource: well_known::REPLICATION_CONTROLLERS,
@@ -31,9 +31,9 @@ pub const KIND: Kind = Kind {
         Column::integer("Current", "The number of pods that the controller has seen."),
         Column::integer("Ready", "The number of those that are ready."),
         Column::AGE,
-        Column::text("Containers", "The names of the template's containers.").wide(),
-        Column::text("Images", "The images of the template's containers.").wide(),
-        Column::text("Selector", "The labels of the pods that it counts.").wide(),
+        workload::CONTAINERS,
+        workload::IMAGES,
+        workload::SELECTOR,
     ],
     rules: &ReplicationControllers,
 };
@@ -47,9 +47,8 @@ impl Rules for ReplicationControllers {
         let spec = controller.map_at("spec");
         spec.fill("selector", labels);
         spec.fill("replicas", 1);
-        if let Some(template) = spec.get_mut("template") {
-            template.map_at("metadata");
-            pod_spec::fill_defaults(template.map_at("spec"));
+        if spec.get("template").is_some() {
+            workload::fill_template(spec);
         }
     }
 
@@ -64,37 +63,26 @@ impl Rules for ReplicationControllers {
         if spec["selector"].is_blank() {
             at.child("selector").required("give a selector, or labels in the template");
         }
-        let at = at.child("template");
-        let Some(template) = spec.get("template") else { return at.required("") };
+        let Some(template) = spec.get("template") else { return at.child("template").required("") };
         let labels = &template["metadata"]["labels"];
         if spec["selector"].entries().any(|(key, value)| labels[key] != *value) {
-            at.child("metadata.labels").invalid(labels, "`selector` does not match template `labels`");
+            at.child("template.metadata.labels").invalid(labels, "`selector` does not match template `labels`");
         }
-        pod_spec::validate_template(template, &at);
-        at.child("spec.restartPolicy").one_of(template["spec"]["restartPolicy"].text(), &["Always"]);
-        if !template["spec"]["activeDeadlineSeconds"].is_null() {
-            at.child("spec.activeDeadlineSeconds").forbidden("replicas run without a deadline");
-        }
+        workload::check_lasting_template(spec, &at);
     }
 
     fn check_status(&self, status: &Value, at: &Field) {
-        for name in ["replicas", "fullyLabeledReplicas", "readyReplicas", "availableReplicas", "observedGeneration"] {
-            at.child(name).not_negative(status[name].as_i64());
-        }
-        for (part, whole) in [
+        let counts = ["replicas", "fullyLabeledReplicas", "readyReplicas", "availableReplicas", "observedGeneration"];
+        let parts = [
             ("fullyLabeledReplicas", "replicas"),
             ("readyReplicas", "replicas"),
             ("availableReplicas", "readyReplicas"),
-        ] {
-            if status[part].integer() > status[whole].integer() {
-                at.child(part).invalid(status[part].integer(), format_args!("cannot exceed status.{whole}"));
-            }
-        }
+        ];
+        workload::check_counts(status, &counts, &parts, at);
     }
 
     fn warnings(&self, controller: &Value, old: Option<&Value>) -> Vec<String> {
-        let old = old.map(|old| &old["spec"]["template"]);
-        unheeded::warnings(unheeded::POD, "spec.template", &controller["spec"]["template"], old)
+        workload::template_warnings(controller, old)
     }
 
     fn scale_selector(&self, controller: &Value) -> String {
@@ -103,16 +91,15 @@ impl Rules for ReplicationControllers {
     }
 
     fn cells(&self, controller: &Value, now: Timestamp) -> Vec<Value> {
-        let containers = controller["spec"]["template"]["spec"]["containers"].items();
-        let joined = |key: &str| containers.iter().map(|each| each[key].text()).collect::<Vec<_>>().join(",").into();
+        let [names, images, _] = workload::wide_cells(&controller["spec"]);
         vec![
             table::name(controller),
             controller["spec"]["replicas"].integer().into(),
             controller["status"]["replicas"].integer().into(),
             controller["status"]["readyReplicas"].integer().into(),
             table::age(controller, now),
-            joined("name"),
-            joined("image"),
+            names,
+            images,
             table::text_or(&self.scale_selector(controller), table::NONE),
         ]
     }

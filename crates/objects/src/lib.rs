@@ -13,6 +13,7 @@ pub mod selector;
 pub mod slot;
 pub mod time;
 pub mod well_known;
+pub mod workload;
 
 pub use error::{ApiError, Cause, Reason};
 pub use meta::{Condition, Key, Labels, Meta, OwnerReference};
