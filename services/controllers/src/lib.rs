@@ -1,6 +1,7 @@
 //! Endpoints, quota checks, garbage collection, namespace deletion and event expiry.
 
 mod collector;
+mod deployments;
 mod endpoints;
 mod events;
 mod quota;
@@ -13,6 +14,7 @@ use muster_objects::network::check_endpoint_address;
 use muster_rpc::{Service, ServiceFlags, StoreFlags};
 
 use crate::collector::Collector;
+pub use crate::deployments::Rollouts;
 use crate::endpoints::EndpointsController;
 use crate::events::{EventSweeper, Retention};
 
@@ -56,6 +58,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             never = muster_control::run(Collector::new(&store), &store) => never,
             never = muster_control::run(EndpointsController::new(&store, &args.advertise_api), &store) => never,
             never = muster_control::run(EventSweeper::new(&store, retention), &store) => never,
+            never = deployments::run(&store) => never,
             never = quota::run(&store, args.resource_quota_sync_period) => never,
         }
     };

@@ -4,17 +4,18 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use muster_control::{Change, Controller, Mirror, Outcome, Plan, Recorder, Store};
-use muster_objects::well_known::{LIMIT_RANGES, PODS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS};
+use muster_objects::well_known::{LIMIT_RANGES, PODS, REPLICA_SETS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS};
 use muster_proto::v1::{Collection, Write};
 use muster_rpc::Service;
 use serde::de::IgnoredAny;
 
 use crate::pod::Pod;
 use crate::replicas::{Replicas, Uid};
-use crate::set::{REPLICATION_CONTROLLER, Set};
+use crate::set::{REPLICA_SET, REPLICATION_CONTROLLER, Set};
 
 pub struct ReplicaController {
     controllers: Mirror<Set>,
+    replica_sets: Mirror<Set>,
     pods: Mirror<Pod>,
     /// These two only end a back-off early, so no plan waits for them.
     quotas: Mirror<IgnoredAny>,
@@ -27,6 +28,7 @@ impl ReplicaController {
     pub fn new(store: &Store, eviction_timeout: Duration) -> Self {
         Self {
             controllers: Mirror::new(store, Collection::all(REPLICATION_CONTROLLERS)),
+            replica_sets: Mirror::new(store, Collection::all(REPLICA_SETS)),
             pods: Mirror::new(store, Collection::all(PODS)),
             quotas: Mirror::new(store, Collection::all(RESOURCE_QUOTAS)),
             limit_ranges: Mirror::new(store, Collection::all(LIMIT_RANGES)),
@@ -56,6 +58,9 @@ impl Controller for ReplicaController {
             changes = self.controllers.changed() => {
                 changes.into_iter().filter_map(|change| self.replicas.set_changed(&REPLICATION_CONTROLLER, change)).collect()
             }
+            changes = self.replica_sets.changed() => {
+                changes.into_iter().filter_map(|change| self.replicas.set_changed(&REPLICA_SET, change)).collect()
+            }
             changes = self.pods.changed() => {
                 let (now, mut concerned) = (Timestamp::now(), Vec::new());
                 changes.iter().for_each(|change| self.replicas.pod_changed(change, now, &mut concerned));
@@ -68,7 +73,12 @@ impl Controller for ReplicaController {
     }
 
     fn versions(&self) -> impl Iterator<Item = (&str, Option<u64>)> {
-        [(REPLICATION_CONTROLLERS, self.controllers.version()), (PODS, self.pods.version())].into_iter()
+        [
+            (REPLICATION_CONTROLLERS, self.controllers.version()),
+            (REPLICA_SETS, self.replica_sets.version()),
+            (PODS, self.pods.version()),
+        ]
+        .into_iter()
     }
 
     fn plan(&mut self, uid: &Uid, now: Timestamp) -> Plan {

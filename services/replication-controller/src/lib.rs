@@ -1,4 +1,4 @@
-//! Keeps each ReplicationController at its number of pods.
+//! Keeps each ReplicationController and ReplicaSet at its number of pods.
 
 mod controller;
 mod cover;

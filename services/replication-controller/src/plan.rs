@@ -56,12 +56,15 @@ pub fn decide<'a>(
     eviction_timeout: Duration,
     now: Timestamp,
 ) -> Decision<'a> {
-    let (selected, release): (Vec<_>, Vec<_>) =
-        owned.filter(|(_, pod)| !pod.deleting).partition(|(_, pod)| set.selects(&pod.labels));
+    let (deleting, owned): (Vec<_>, Vec<_>) = owned.partition(|(_, pod)| pod.deleting);
+    let (selected, release): (Vec<_>, Vec<_>) = owned.into_iter().partition(|(_, pod)| set.selects(&pod.labels));
     let (active, finished): (Vec<_>, Vec<_>) = selected.into_iter().partition(|(_, pod)| pod.is_active());
     let clock = Clock { now, min_ready: Duration::from_secs(set.spec.min_ready_seconds.try_into().unwrap_or(0)) };
     let mut slots = slots(active);
     let (mut status, next_available) = observe(set, &slots, clock);
+    if set.counts_terminating {
+        status.terminating_replicas = deleting.iter().filter(|(_, pod)| !pod.phase.is_finished()).count();
+    }
     let satisfied = set.metadata.is_deleting() || slots.len() == set.spec.replicas;
     let mut decision = Decision { satisfied, again_after: next_available, ..Decision::default() };
     if !satisfied {
@@ -81,6 +84,10 @@ pub fn decide<'a>(
     let missing = set.spec.replicas.saturating_sub(slots.len() + unsettled.len());
     if let Some(surplus @ 1..) = slots.len().checked_sub(set.spec.replicas) {
         sort_for_deletion(&mut slots, clock);
+        if set.metadata.controller().is_some() {
+            // A Deployment that scales a set down counts on the slots that are not available going first.
+            slots.sort_by_key(|slot| slot.pods.iter().any(|(_, pod)| clock.is_available(pod)));
+        }
         // A spare goes after the pod that it covers, which would otherwise get another if the deletes stopped halfway.
         decision.delete.extend(slots.drain(..surplus).flat_map(|slot| slot.pods));
     }
@@ -135,7 +142,7 @@ fn observe(set: &Set, slots: &[Slot<'_>], clock: Clock) -> (Status, Option<Durat
         ready_replicas: count(&|pod| pod.ready_since.is_some()),
         available_replicas: count(&|pod| clock.is_available(pod)),
         observed_generation: set.metadata.generation,
-        conditions: Vec::new(),
+        ..Status::default()
     };
     let waits = slots.iter().flat_map(|slot| &slot.pods).filter_map(|(_, pod)| clock.until_available(pod));
     (status, waits.filter(|wait| !wait.is_zero()).min())
@@ -204,8 +211,8 @@ mod tests {
     fn a_set_that_is_being_deleted_only_reports() {
         let (key, mut set) = (Key::new("n", "p"), wanting(5));
         set.metadata.deletion_timestamp = Some(at(1));
-        set.spec.selector = Labels::from_iter([("app", "web")]);
-        let pods = [Pod { labels: set.spec.selector.clone(), ..Pod::default() }, Pod::default()];
+        set.spec.selector = Labels::from_iter([("app", "web")]).into();
+        let pods = [Pod { labels: set.spec.selector.match_labels.clone(), ..Pod::default() }, Pod::default()];
         let status = Some(Status { replicas: 1, fully_labeled_replicas: 1, ..Status::default() });
         assert_eq!(decided(&set, &key, &pods, &pods), Decision { status, satisfied: true, ..Decision::default() });
     }

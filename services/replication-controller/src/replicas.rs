@@ -57,7 +57,7 @@ fn term(namespace: &str, label: Option<(&str, &str)>) -> u64 {
 }
 
 fn set_term(key: &Key, set: &Set) -> u64 {
-    term(&key.namespace, set.spec.selector.iter().next())
+    term(&key.namespace, set.spec.selector.match_labels.iter().next())
 }
 
 fn stray_terms<'a>(key: &'a Key, pod: &'a Pod) -> impl Iterator<Item = u64> {

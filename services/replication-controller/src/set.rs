@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 
 use muster_control::writes;
 use muster_objects::slot::SlotMarks;
-use muster_objects::well_known::{COVER_ANNOTATION, COVERS_ANNOTATION, PODS, REPLICATION_CONTROLLERS, SLOT_ANNOTATION};
+use muster_objects::well_known::{
+    COVER_ANNOTATION, COVERS_ANNOTATION, PODS, REPLICA_SETS, REPLICATION_CONTROLLERS, SLOT_ANNOTATION,
+};
+use muster_objects::workload::PodSelector;
 use muster_objects::{Condition, Key, Labels, Meta, OwnerReference, names};
 use muster_proto::v1::{Owner, Preconditions, Write};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::json;
 use serde_json::value::RawValue;
 
@@ -25,12 +28,15 @@ pub struct Kind {
 
 pub const REPLICATION_CONTROLLER: Kind =
     Kind { resource: REPLICATION_CONTROLLERS, api_version: "v1", kind: "ReplicationController" };
+pub const REPLICA_SET: Kind = Kind { resource: REPLICA_SETS, api_version: "apps/v1", kind: "ReplicaSet" };
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(from = "Stored")]
 pub struct Set {
     pub metadata: Meta,
     pub refuses_cover: bool,
+    /// Whether its status has `terminatingReplicas`, which a Deployment that recreates waits on.
+    pub counts_terminating: bool,
     pub spec: Spec,
     pub status: Status,
 }
@@ -38,6 +44,7 @@ pub struct Set {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Stored {
+    kind: Box<str>,
     metadata: Annotated,
     spec: Spec,
     status: Status,
@@ -52,8 +59,14 @@ struct Annotated {
 }
 
 impl From<Stored> for Set {
-    fn from(Stored { metadata, spec, status }: Stored) -> Self {
-        Self { metadata: metadata.rest, refuses_cover: metadata.annotations.refuses_cover(), spec, status }
+    fn from(Stored { kind, metadata, spec, status }: Stored) -> Self {
+        Self {
+            metadata: metadata.rest,
+            refuses_cover: metadata.annotations.refuses_cover(),
+            counts_terminating: *kind == *REPLICA_SET.kind,
+            spec,
+            status,
+        }
     }
 }
 
@@ -62,8 +75,23 @@ impl From<Stored> for Set {
 pub struct Spec {
     pub replicas: usize,
     pub min_ready_seconds: i64,
-    pub selector: Labels,
+    #[serde(deserialize_with = "either_selector")]
+    pub selector: PodSelector,
     pub template: Template,
+}
+
+/// A ReplicationController's selector is a plain map of labels.
+fn either_selector<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PodSelector, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Either {
+        Plain(Labels),
+        Full(PodSelector),
+    }
+    Ok(match Either::deserialize(deserializer)? {
+        Either::Plain(labels) => labels.into(),
+        Either::Full(selector) => selector,
+    })
 }
 
 /// What only passes through to the pods stays raw, so that no field is dropped.
@@ -96,13 +124,15 @@ pub struct Status {
     pub fully_labeled_replicas: usize,
     pub ready_replicas: usize,
     pub available_replicas: usize,
+    /// Pods that are being deleted and may still run. Only a ReplicaSet reports them.
+    pub terminating_replicas: usize,
     pub observed_generation: i64,
     pub conditions: Vec<Condition>,
 }
 
 impl Set {
     pub fn selects(&self, labels: &Labels) -> bool {
-        labels.includes(&self.spec.selector)
+        self.spec.selector.matches(labels)
     }
 
     /// About how many bytes each of its pods takes.
@@ -123,6 +153,7 @@ impl Status {
             (it.replicas, it.fully_labeled_replicas, it.ready_replicas, it.available_replicas, it.observed_generation)
         };
         counts(self) == counts(other)
+            && self.terminating_replicas == other.terminating_replicas
             && match (self.failure(), other.failure()) {
                 (Some(one), Some(other)) => one.says_the_same(other),
                 (one, other) => one == other,
@@ -205,6 +236,9 @@ impl Writer<'_> {
             "availableReplicas": unless_zero(status.available_replicas),
             "observedGeneration": status.observed_generation,
         });
+        if self.set.counts_terminating {
+            fields["terminatingReplicas"] = unless_zero(status.terminating_replicas).into();
+        }
         let mut removed: &[&str] = &[];
         match status.failure() {
             Some(failure) => fields["conditions"] = json!([failure]),

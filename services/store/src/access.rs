@@ -3,7 +3,8 @@
 
 use muster_objects::ApiError;
 use muster_objects::well_known::{
-    ENDPOINT_SLICES, ENDPOINTS, EVENTS, LIMIT_RANGES, NODES, PODS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS, SERVICES,
+    DEPLOYMENTS, ENDPOINT_SLICES, ENDPOINTS, EVENTS, LIMIT_RANGES, NODES, PODS, REPLICA_SETS, REPLICATION_CONTROLLERS,
+    RESOURCE_QUOTAS, SERVICES,
 };
 use muster_rpc::{Identity, Service};
 
@@ -46,6 +47,8 @@ fn rules_of(service: Service) -> &'static [Rule] {
         Service::ReplicationController => &[
             (READ, REPLICATION_CONTROLLERS, ""),
             (PATCH, REPLICATION_CONTROLLERS, "status"),
+            (READ, REPLICA_SETS, ""),
+            (PATCH, REPLICA_SETS, "status"),
             // `write::cover` lets its patches do nothing but end a cover.
             (&["get", "list", "watch", "create", "patch", "delete"], PODS, ""),
             (PATCH, PODS, OWNERS),
@@ -59,6 +62,8 @@ fn rules_of(service: Service) -> &'static [Rule] {
             (PATCH, ANY, OWNERS),
             (&["create", "update"], ENDPOINTS, ""),
             (&["create", "update"], ENDPOINT_SLICES, ""),
+            (&["create"], REPLICA_SETS, ""),
+            (PATCH, DEPLOYMENTS, "status"),
             (PATCH, SERVICES, "status"),
             (PATCH, RESOURCE_QUOTAS, "status"),
             RECORD_EVENTS,
