@@ -46,6 +46,9 @@ fn sample(part: &str, patch: Value) -> Value {
     if part == "service" {
         object["spec"] = json!({"ports": [{"port": 80}]});
     }
+    if ["deployment", "replicaset"].contains(&part) {
+        object["spec"] = json!({"selector": {"matchLabels": {"app": "web"}}, "template": template});
+    }
     object["apiVersion"] = kind_of(&object).api_version.into();
     object["metadata"] = json!({"name": "web", "namespace": kind_of(&object).namespaced.then_some("default")});
     merge(object.pointer_mut(pointer).unwrap(), &patch);
@@ -147,6 +150,21 @@ fn a_controller_takes_its_selector_and_labels_from_its_template() {
     assert_eq!(controller["metadata"]["labels"], controller["spec"]["selector"]);
     assert_eq!(kind_of(&controller).scale_selector(&controller), "app=web,tier=front");
     assert_eq!((&controller["spec"]["replicas"], &controller["status"]), (&json!(1), &json!({"replicas": 0})));
+}
+
+#[test]
+fn a_deployment_keeps_its_selector_and_counts_a_users_annotation_as_a_change() {
+    let mut web = created("deployment", json!({}));
+    assert_eq!(row(web.clone()), "web|0/1|0|0|5m|web|web:1|app=web");
+    let narrower = json!({"matchExpressions": [{"key": "app", "operator": "Exists"}]});
+    assert_eq!(update_faults(&web, json!({"spec": {"selector": narrower}})), ["spec.selector Invalid"]);
+    web["metadata"]["generation"] = 1.into();
+    for (annotation, generation) in [("kubernetes.io/change-cause", 2), ("deployment.kubernetes.io/revision", 1)] {
+        let mut annotated = web.clone();
+        annotated["metadata"]["annotations"][annotation] = "1".into();
+        kind_of(&web).prepare_update(&mut annotated, &web).unwrap();
+        assert_eq!(annotated["metadata"]["generation"], generation);
+    }
 }
 
 #[test]
