@@ -1,6 +1,7 @@
 //! The fields of every Kubernetes 1.34 type, and what follows from them: canonical form, strategic merge patches,
-//! protobuf bodies and OpenAPI schemas. `cargo xtask schema` makes the table, `fields.txt`.
+//! server-side apply, protobuf bodies and OpenAPI schemas. `cargo xtask schema` makes the table, `fields.txt`.
 
+mod apply;
 mod conform;
 #[cfg(test)]
 mod kubectl_tests;
@@ -9,13 +10,16 @@ mod protobuf;
 mod scalar;
 mod strategic;
 mod table;
+mod topology;
 
 use muster_objects::{ApiError, Cause};
 use serde_json::Value;
 
+pub use crate::apply::{Layout, MAX_MANAGER_BYTES, Manager, Ownership, Scope};
 pub use crate::openapi::Components;
 pub use crate::protobuf::protobuf_to_json;
 use crate::table::{Shape, TypeId};
+pub use crate::topology::Topology;
 
 /// The schema of an object, or of a value inside one.
 #[derive(Clone, Copy, Debug)]

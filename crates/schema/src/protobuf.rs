@@ -12,6 +12,7 @@ use crate::scalar::{self, BASE64};
 use crate::table::{Field, Shape, TypeId, Zero};
 
 const MAGIC: &[u8] = b"k8s\0";
+const JSON_SCHEMA: &str = "apiextensions-apiserver.pkg.apis.apiextensions.v1.JSONSchemaProps";
 /// Only custom resource schemas nest without end. This keeps them within what the JSON parser reads back.
 const MAX_DEPTH: usize = 60;
 
@@ -145,16 +146,49 @@ fn read_member(field: &Field, wire: Wire, members: &mut Map<String, Value>, dept
         }
         (Shape::Map(values), Value::Object(entries)) => {
             let entry = wire.bytes()?;
-            let value = read(values.shape(), Wire::Bytes(bytes_at(entry, 2)?), depth)?;
+            let value = read_held(field, values.shape(), Wire::Bytes(bytes_at(entry, 2)?), depth)?;
             entries.insert(text(bytes_at(entry, 1)?)?.into(), value);
         }
-        (shape, _) => *member = read(shape, wire, depth)?,
+        (shape, _) => *member = read_held(field, shape, wire, depth)?,
     }
     // Go writes every field that is not a pointer, set or not.
     if member.is_null() || (field.zero == Zero::Omitted && scalar::is_zero(field.shape, member)) {
         members.remove(field.name.get());
     }
     Ok(())
+}
+
+/// A field's value, or one of its map's. A union is a message with a field for each form, so only the name of the field
+/// that holds it tells how to read it.
+fn read_held(field: &Field, shape: Shape, wire: Wire, depth: Depth) -> Decoded<Value> {
+    if shape != Shape::Union {
+        return read(shape, wire, depth);
+    }
+    let schema = TypeId::named(JSON_SCHEMA).map_or(Shape::Any, Shape::Struct);
+    let message = wire.bytes()?;
+    let item = match field.name.get() {
+        "items" => schema,
+        "dependencies" => Shape::String,
+        _ => {
+            let allows = Wire::Number(number_at(message, 1)?);
+            return last(message, 2)?.map_or_else(|| read(Shape::Bool, allows, depth), |it| read(schema, it, depth));
+        }
+    };
+    match (read_repeated(item, message, 2, depth)?, last(message, 1)?) {
+        (items, Some(single)) if items.is_empty() => read(schema, single, depth),
+        (items, _) => Ok(Value::Array(items)),
+    }
+}
+
+fn read_repeated(shape: Shape, message: &[u8], wanted: u64, depth: Depth) -> Decoded<Vec<Value>> {
+    let mut items = Vec::new();
+    each_field(message, |number, item| {
+        if number == wanted {
+            items.push(read(shape, item, depth)?);
+        }
+        Ok(())
+    })?;
+    Ok(items)
 }
 
 fn read(shape: Shape, wire: Wire, depth: Depth) -> Decoded<Value> {
@@ -180,15 +214,8 @@ fn read(shape: Shape, wire: Wire, depth: Depth) -> Decoded<Value> {
         },
         Shape::Struct(id) => Value::Object(read_struct(id, wire.bytes()?, depth)?),
         // A list that is not itself a repeated field is the first field of a message.
-        Shape::List(element) => {
-            let mut items = Vec::new();
-            each_field(wire.bytes()?, |number, item| match number {
-                1 => read(element.shape(), item, depth).map(|item| items.push(item)),
-                _ => Ok(()),
-            })?;
-            Value::Array(items)
-        }
-        Shape::Map(_) | Shape::Union => return Err("it holds a schema that must be sent as JSON"),
+        Shape::List(element) => Value::Array(read_repeated(element.shape(), wire.bytes()?, 1, depth)?),
+        Shape::Map(_) | Shape::Union => return Err("it holds a value that must be sent as JSON"),
     })
 }
 

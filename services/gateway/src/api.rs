@@ -122,7 +122,7 @@ impl Api {
         head: &Parts,
         body: Bytes,
     ) -> Result<Response, ApiError> {
-        let query = Query::parse(head.uri.query());
+        let query = Query::parse(head.uri.query()).sent_by(header(&head.headers, http::header::USER_AGENT));
         let verb = address.verb(&head.method, query.flag("watch")).ok_or_else(|| method_not_allowed(&head.method))?;
         if address.part == Some(Part::Log) {
             return logs::read(&self.store, &self.credentials, caller, &address, &query).await;
@@ -252,7 +252,7 @@ mod tests {
             (Request::delete("/api/v1/namespaces"), 405),
             (Request::get("/api/v1/nodes").header(ACCEPT, "text/html"), 406),
             (Request::get("/api/v1/nodes").header("Impersonate-User", "nobody"), 403),
-            (Request::patch("/api/v1/nodes/a").header(CONTENT_TYPE, "application/apply-patch+yaml"), 415),
+            (Request::patch("/api/v1/nodes/a").header(CONTENT_TYPE, "application/apply-patch+cbor"), 415),
             (Request::post("/api/v1/namespaces/a/pods/b/binding?dryRun=All"), 400),
         ];
         for (request, expected) in cases {

@@ -5,16 +5,25 @@ use std::str::FromStr;
 
 use muster_objects::{ApiError, Cause};
 use muster_proto::v1::{FieldValidation, WriteOptions};
+use muster_schema::MAX_MANAGER_BYTES;
 
-pub struct Query<'a>(Vec<(Cow<'a, str>, Cow<'a, str>)>);
+pub struct Query<'a> {
+    pairs: Vec<(Cow<'a, str>, Cow<'a, str>)>,
+    user_agent: &'a str,
+}
 
 impl<'a> Query<'a> {
     pub fn parse(query: Option<&'a str>) -> Self {
-        Self(form_urlencoded::parse(query.unwrap_or_default().as_bytes()).collect())
+        Self { pairs: form_urlencoded::parse(query.unwrap_or_default().as_bytes()).collect(), user_agent: "" }
+    }
+
+    /// The client's name stands in for a missing `fieldManager`.
+    pub fn sent_by(self, user_agent: &'a str) -> Self {
+        Self { user_agent, ..self }
     }
 
     pub fn all(&self, name: &'static str) -> impl Iterator<Item = &str> {
-        self.0.iter().filter(move |(each, _)| each == name).map(|(_, value)| value.as_ref())
+        self.pairs.iter().filter(move |(each, _)| each == name).map(|(_, value)| value.as_ref())
     }
 
     /// An empty value counts as none.
@@ -46,7 +55,18 @@ impl<'a> Query<'a> {
                 return Err(invalid(kind, Cause::unsupported("fieldValidation", other, &["Ignore", "Strict", "Warn"])));
             }
         };
-        Ok(WriteOptions { dry_run: dry_run(kind, self.all("dryRun"))?, field_validation: validation.into() })
+        Ok(WriteOptions {
+            dry_run: dry_run(kind, self.all("dryRun"))?,
+            field_validation: validation.into(),
+            field_manager: self.get("fieldManager").map_or_else(|| self.client_name(), str::to_owned),
+            force: false,
+        })
+    }
+
+    fn client_name(&self) -> String {
+        let product = self.user_agent.chars().take_while(|each| *each != '/');
+        let name: String = product.filter(|each| matches!(each, ' '..='~')).take(MAX_MANAGER_BYTES).collect();
+        if name.is_empty() { "unknown".into() } else { name }
     }
 }
 
@@ -100,6 +120,14 @@ mod tests {
         for text in ["dryRun=true", "dryRun", "dryRun=All&dryRun=all"] {
             assert_eq!(query(text).write_options("CreateOptions").unwrap_err().causes[0].field, "dryRun");
         }
+    }
+
+    #[test]
+    fn the_manager_is_named_by_the_query_or_else_by_the_client() {
+        let manager = |text, agent| query(text).sent_by(agent).write_options("CreateOptions").unwrap().field_manager;
+        assert_eq!(manager("fieldManager=me", "curl/8.0"), "me");
+        assert_eq!(manager("", "curl/8.0 (linux/amd64)"), "curl");
+        assert_eq!(manager("", ""), "unknown");
     }
 
     #[test]

@@ -1,17 +1,21 @@
 //! Creates, replaces, patches and binds.
 
 use http::StatusCode;
-use muster_objects::{ApiError, Cause, Reason};
+use muster_objects::{ApiError, Cause};
 use muster_proto::v1::write::Operation;
-use muster_proto::v1::{Bind, CreateRequest, PatchRequest, PatchType, Preconditions, UpdateRequest, WriteResult};
+use muster_proto::v1::{
+    Bind, CreateRequest, PatchRequest, PatchType, Preconditions, UpdateRequest, WriteOptions, WriteResult,
+};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::api::Call;
 use crate::body;
 use crate::negotiate::media_type;
 use crate::reply::{self, Response};
 
-pub const PATCH_TYPES: [(&str, PatchType); 3] = [
+pub const PATCH_TYPES: [(&str, PatchType); 4] = [
+    ("application/apply-patch+yaml", PatchType::Apply),
     ("application/json-patch+json", PatchType::Json),
     ("application/merge-patch+json", PatchType::Merge),
     ("application/strategic-merge-patch+json", PatchType::StrategicMerge),
@@ -38,22 +42,29 @@ pub async fn update(call: Call<'_>) -> Result<Response, ApiError> {
 }
 
 pub async fn patch(call: Call<'_>) -> Result<Response, ApiError> {
+    let patch_type = patch_type(call.content_type)?;
+    let mut options = WriteOptions { force: call.query.flag("force"), ..call.query.write_options("PatchOptions")? };
+    let mut json = call.body.clone();
+    if patch_type == PatchType::Apply {
+        // An applier must name itself, since its name decides what is removed.
+        options.field_manager = call.query.get("fieldManager").unwrap_or_default().into();
+        if serde_json::from_slice::<IgnoredAny>(&json).is_err() {
+            json = body::to_json(body::YAML, json).await?;
+        }
+    }
     let request = PatchRequest {
         target: Some(call.address.target()),
         subresource: call.address.subresource().into(),
-        patch_type: patch_type(call.content_type)?.into(),
-        options: Some(call.query.write_options("PatchOptions")?),
-        json: call.body.clone(),
+        patch_type: patch_type.into(),
+        options: Some(options),
+        json,
     };
-    written(&call, StatusCode::OK, call.store.patch(request).await?)
+    let result = call.store.patch(request).await?;
+    written(&call, if result.created { StatusCode::CREATED } else { StatusCode::OK }, result)
 }
 
 fn patch_type(content_type: &str) -> Result<PatchType, ApiError> {
     let media_type = media_type(content_type);
-    if media_type.starts_with("application/apply-patch+") {
-        let message = "server-side apply is not supported: apply without --server-side, or send another type of patch";
-        return Err(ApiError::new(Reason::UnsupportedMediaType, message));
-    }
     let known = PATCH_TYPES.into_iter().find_map(|(name, patch_type)| (name == media_type).then_some(patch_type));
     known.ok_or_else(|| body::unsupported(&media_type, &PATCH_TYPES.map(|(name, _)| name)))
 }
@@ -121,6 +132,7 @@ fn read_binding(json: &[u8], pod: &str) -> Result<(String, Preconditions), ApiEr
 
 #[cfg(test)]
 mod tests {
+    use muster_objects::Reason;
     use serde_json::json;
 
     use super::*;
@@ -129,7 +141,7 @@ mod tests {
     fn the_content_type_picks_the_patch_type() {
         assert_eq!(patch_type("application/merge-patch+json; charset=utf-8"), Ok(PatchType::Merge));
         for (content_type, hint) in
-            [("application/json", "json-patch"), ("application/apply-patch+yaml", "server-side")]
+            [("application/json", "json-patch"), ("application/apply-patch+cbor", "apply-patch+yaml")]
         {
             let error = patch_type(content_type).unwrap_err();
             assert!(error.reason == Reason::UnsupportedMediaType && error.message.contains(hint), "{error}");

@@ -74,7 +74,11 @@ impl ReplicationControllerService for Api {
             resource: REPLICATION_CONTROLLERS.into(),
             namespace: or_default(&controller.namespace).into(),
             json: message::to_json(controller).map_err(to_status)?.into(),
-            options: Some(WriteOptions { dry_run: request.dry_run, field_validation: FieldValidation::Strict.into() }),
+            options: Some(WriteOptions {
+                dry_run: request.dry_run,
+                field_validation: FieldValidation::Strict.into(),
+                ..WriteOptions::default()
+            }),
         };
         let created = store.create(create).await.map_err(to_status)?;
         Ok(Response::new(CreateReplicationControllerResponse { controller: Some(typed(created.object)?) }))

@@ -68,6 +68,28 @@ fn delete_options_are_known_in_every_group() {
 }
 
 #[test]
+fn a_definition_reads_with_every_form_of_its_schema() {
+    let typed = |number, name| message(number, &[bytes(5, name)]);
+    let property = |name, fields: &[Vec<u8>]| message(29, &[bytes(1, name), message(2, fields)]);
+    let schema = [
+        property("list", &[message(24, &[typed(1, "string")])]),
+        property("tuple", &[message(24, &[typed(2, "string"), typed(2, "integer")])]),
+        property("map", &[message(30, &[number(1, 1), typed(2, "integer")])]),
+        property("closed", &[message(30, &[number(1, 0)]), message(8, &[bytes(1, "{}")])]),
+        message(32, &[bytes(1, "list"), message(2, &[bytes(2, "map")])]),
+    ];
+    let spec = message(2, &[message(7, &[message(4, &[message(1, &schema)])])]);
+    let definition = protobuf_to_json(&body("apiextensions.k8s.io/v1", "CustomResourceDefinition", &[spec])).unwrap();
+    let expected = json!({"dependencies": {"list": ["map"]}, "properties": {
+        "list": {"items": {"type": "string"}},
+        "tuple": {"items": [{"type": "string"}, {"type": "integer"}]},
+        "map": {"additionalProperties": {"type": "integer"}},
+        "closed": {"additionalProperties": false, "default": {}},
+    }});
+    assert_eq!(definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"], expected);
+}
+
+#[test]
 fn bad_bodies_are_refused_with_their_cause() {
     let nested = (0..1000).fold(Vec::new(), |inner, _| bytes(28, inner));
     let definition = message(2, &[message(7, &[message(4, &[bytes(1, nested)])])]);

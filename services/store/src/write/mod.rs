@@ -3,15 +3,18 @@
 mod accounts;
 mod address;
 mod allocate;
+mod apply;
 mod bulk;
 mod cover;
 mod create;
 mod decode;
 mod delete;
+mod duplicates;
 mod limits;
 mod narrow;
 #[cfg(test)]
 mod network_tests;
+mod ownership;
 mod part;
 mod patch;
 mod quota;
@@ -100,7 +103,7 @@ impl Context<'_> {
         let is_document = matches!(operation, Operation::Create(_) | Operation::Update(_) | Operation::Patch(_));
         let is_deletion = matches!(operation, Operation::Delete(_));
         let mut draft = match operation {
-            Operation::Create(request) => self.create(request),
+            Operation::Create(request) => self.create_owned(request),
             Operation::Update(request) => self.update(request),
             Operation::Patch(request) => self.patch(request),
             Operation::Delete(request) => self.delete(request),
@@ -145,7 +148,7 @@ impl Context<'_> {
         let removed = self.is_due_for_removal(kind, &key, &object);
         if let Some(unchanged) = before.as_ref().filter(|before| !removed && before.json == to_json(&object)) {
             return Ok(Decision {
-                result: WriteResult { object: Some(part.view(unchanged)?), warnings, removed },
+                result: WriteResult { object: Some(part.view(unchanged)?), warnings, removed, created: false },
                 change: None,
             });
         }
@@ -162,7 +165,7 @@ impl Context<'_> {
         if !removed {
             self.check_quotas(&after, before.is_none())?;
         }
-        let result = WriteResult { object: Some(part.view(&after)?), warnings, removed };
+        let result = WriteResult { object: Some(part.view(&after)?), warnings, removed, created: before.is_none() };
         Ok(Decision { result, change: (!options.dry_run).then_some(Change { before, after, removed, traceparent }) })
     }
 }

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use muster_kinds::Kind;
 use muster_objects::{ApiError, Cause};
-use muster_proto::v1::{PatchRequest, UpdateRequest, WriteOptions};
+use muster_proto::v1::{PatchRequest, PatchType, UpdateRequest, WriteOptions};
 use serde_json::Value;
 
 use super::create::namespace_for;
-use super::{Address, Context, Draft, Part, check_preconditions, decode, members, patch, section, set};
+use super::{
+    Address, Context, Draft, Part, check_preconditions, decode, duplicates, members, ownership, patch, section, set,
+};
 use crate::record::{Record, text};
 
 /// Only the store sets these.
@@ -27,40 +29,77 @@ impl Context<'_> {
         let address = Address::parse(request.target)?;
         let part = Part::parse(address.kind, request.subresource)?;
         let stored = self.existing(&address, "update", part.name())?;
-        replace(stored, part, decode::parse(&request.json)?, request.options.unwrap_or_default())
+        let mut draft =
+            self.replace(stored, part, decode::parse(&request.json)?, request.options.unwrap_or_default())?;
+        draft.warnings.extend(duplicates::check(&request.json, &draft.options)?);
+        self.record_update(draft, "UpdateOptions")
     }
 
-    pub(super) fn patch(&self, request: PatchRequest) -> Result<Draft, ApiError> {
+    pub(super) fn patch(&mut self, request: PatchRequest) -> Result<Draft, ApiError> {
         let patch_type = request.patch_type();
         let address = Address::parse(request.target)?;
         let part = Part::parse(address.kind, request.subresource)?;
-        let stored = self.existing(&address, "patch", part.name())?;
-        let (mut document, (api_version, kind)) = (part.document(&stored)?, part.type_in(address.kind));
-        patch::apply(&mut document, patch_type, decode::parse(&request.json)?, decode::schema(api_version, kind)?)?;
-        replace(stored, part, document, request.options.unwrap_or_default())
+        let options = request.options.unwrap_or_default();
+        let mut draft = if patch_type == PatchType::Apply {
+            self.apply(&address, part, &request.json, options)?
+        } else {
+            self.patch_stored(&address, part, patch_type, &request.json, options)?
+        };
+        draft.warnings.extend(duplicates::check(&request.json, &draft.options)?);
+        Ok(draft)
     }
-}
 
-fn replace(stored: Arc<Record>, part: Part, mut proposed: Value, options: WriteOptions) -> Result<Draft, ApiError> {
-    let (kind, (api_version, kind_name)) = (stored.kind, part.type_in(stored.kind));
-    let mut warnings = decode::conform(&mut proposed, api_version, kind_name, options.field_validation())?;
-    check_identity(&stored, &proposed["metadata"])?;
-    let mut draft = Draft::of(stored, None)?;
-    let checked = match part {
-        Part::Whole => revise(kind, &mut draft.object, proposed),
-        Part::Scale => {
-            let mut scaled = draft.object.clone();
-            set(section(&mut scaled, "spec"), "replicas", proposed["spec"]["replicas"].as_i64().unwrap_or(0));
-            // Warnings about the rest of the spec are not about this write.
-            revise(kind, &mut draft.object, scaled).map(|_| Vec::new())
+    fn patch_stored(
+        &self,
+        address: &Address,
+        part: Part,
+        patch_type: PatchType,
+        json: &[u8],
+        options: WriteOptions,
+    ) -> Result<Draft, ApiError> {
+        let stored = self.existing(address, "patch", part.name())?;
+        if options.force {
+            let cause = Cause::forbidden("force", "may not be specified for non-apply patch");
+            return Err(ApiError::invalid("PatchOptions", "", vec![cause]));
         }
-        Part::Status => {
-            *section(&mut draft.object, "status") = std::mem::take(section(&mut proposed, "status"));
-            kind.check_status(&draft.object["status"]).map(|()| Vec::new())
+        let (mut document, (api_version, kind)) = (part.document(&stored)?, part.type_in(address.kind));
+        patch::apply(&mut document, patch_type, decode::parse(json)?, decode::schema(api_version, kind)?)?;
+        let uid = text(&document["metadata"]["uid"]);
+        if !uid.is_empty() && uid != &*stored.uid {
+            let cause = Cause::invalid("metadata.uid", uid, "field is immutable");
+            return Err(ApiError::invalid(kind, &stored.key.name, vec![cause]));
         }
-    };
-    warnings.extend(checked.map_err(|causes| ApiError::invalid(kind.kind, &draft.address.key.name, causes))?);
-    Ok(Draft { warnings, options, part, ..draft })
+        self.record_update(self.replace(stored, part, document, options)?, "PatchOptions")
+    }
+
+    pub(super) fn replace(
+        &self,
+        stored: Arc<Record>,
+        part: Part,
+        mut proposed: Value,
+        options: WriteOptions,
+    ) -> Result<Draft, ApiError> {
+        let (kind, (api_version, kind_name)) = (stored.kind, part.type_in(stored.kind));
+        ownership::preserve_reset(&mut proposed);
+        let mut warnings = decode::conform(&mut proposed, api_version, kind_name, options.field_validation())?;
+        check_identity(&stored, &proposed["metadata"])?;
+        let mut draft = Draft::of(stored, None)?;
+        let checked = match part {
+            Part::Whole => revise(kind, &mut draft.object, proposed),
+            Part::Scale => {
+                let mut scaled = draft.object.clone();
+                set(section(&mut scaled, "spec"), "replicas", proposed["spec"]["replicas"].as_i64().unwrap_or(0));
+                // Warnings about the rest of the spec are not about this write.
+                revise(kind, &mut draft.object, scaled).map(|_| Vec::new())
+            }
+            Part::Status => {
+                *section(&mut draft.object, "status") = std::mem::take(section(&mut proposed, "status"));
+                kind.check_status(&draft.object["status"]).map(|()| Vec::new())
+            }
+        };
+        warnings.extend(checked.map_err(|causes| ApiError::invalid(kind.kind, &draft.address.key.name, causes))?);
+        Ok(Draft { warnings, options, part, ..draft })
+    }
 }
 
 /// The proposal must be about the stored object, and about its current version if it names one.
