@@ -10,16 +10,20 @@ mod event;
 mod field;
 mod json;
 mod kind;
+mod lease;
 mod limit_range;
 mod metadata;
 mod namespace;
 mod node;
 mod pod;
 mod pod_spec;
+mod pod_template;
 mod replica_set;
 mod replication_controller;
 mod resource_quota;
+mod secret;
 mod service;
+mod stored_only;
 mod table;
 mod unheeded;
 mod workload;
@@ -41,12 +45,24 @@ pub fn all() -> &'static [Kind] {
         namespace::KIND,
         node::KIND,
         pod::KIND,
+        pod_template::KIND,
         replication_controller::KIND,
         resource_quota::KIND,
+        secret::KIND,
         service::KIND,
         deployment::KIND,
         replica_set::KIND,
         endpoint_slice::KIND,
+        lease::KIND,
+        stored_only::autoscaler::KIND,
+        stored_only::ingress::CLASS,
+        stored_only::ingress::KIND,
+        stored_only::network_policy::KIND,
+        stored_only::webhooks::MUTATING,
+        stored_only::admission_policy::KIND,
+        stored_only::admission_policy::BINDING,
+        stored_only::webhooks::VALIDATING,
+        stored_only::runtime_class::KIND,
     ];
     KINDS
 }

@@ -260,6 +260,22 @@ fn endpoints_show_their_first_addresses_and_warn_of_what_gets_no_traffic() {
 }
 
 #[test]
+fn a_secret_folds_in_its_plain_text_and_keeps_its_type() {
+    let secret =
+        created("secret", json!({"data": {"a": "YQ==", "b": "YQ=="}, "stringData": {"b": "b"}, "immutable": true}));
+    assert_eq!((&secret["data"], secret.get("stringData")), (&json!({"a": "YQ==", "b": "Yg=="}), None));
+    let faults = update_faults(&secret, json!({"type": "other", "stringData": {"a": "c"}}));
+    assert_eq!(faults, ["data Forbidden", "type Invalid"]);
+    let mut huge = sample("secret", json!({"stringData": {"a": "a".repeat(1024 * 1024), "b": "b"}}));
+    assert_eq!(kind_of(&huge).prepare_create(&mut huge).unwrap_err()[0].reason, "FieldValueTooLong");
+}
+
+#[test]
+fn a_kind_that_is_only_stored_says_so() {
+    assert_eq!(warned_fields("networkpolicy", json!({})), ["NetworkPolicy"]);
+}
+
+#[test]
 fn annotations_and_faults_are_bounded() {
     let mut pod = sample("metadata", json!({"annotations": {"a": "x".repeat(256 * 1024)}}));
     assert_eq!(Vec::from_iter(faults(kind_of(&pod).prepare_create(&mut pod))), ["metadata.annotations TooLong"]);

@@ -114,7 +114,10 @@ impl ApiError {
     }
 
     /// The object has values of the wrong type for their fields.
-    pub fn undecodable(kind: &str, causes: Vec<Cause>) -> Self {
+    pub fn undecodable(kind: &str, mut causes: Vec<Cause>) -> Self {
+        if kind == "Secret" {
+            causes.iter_mut().for_each(Cause::hide_value);
+        }
         Self::with_causes(Reason::BadRequest, format_args!("{kind} cannot be decoded"), causes).about(kind, "")
     }
 
@@ -151,6 +154,12 @@ impl Cause {
             field: shortened(field.to_string(), MAX_DETAIL_BYTES),
             message: shortened(message.to_string(), MAX_DETAIL_BYTES),
         }
+    }
+
+    /// Keeps only what the value must be.
+    fn hide_value(&mut self) {
+        let rule = self.message.rsplit_once(": must ").map(|(_, rule)| format!(": must {rule}"));
+        self.message = format!("Invalid value{}", rule.unwrap_or_default());
     }
 
     /// `why` may be empty.
@@ -208,6 +217,14 @@ mod tests {
             ApiError::invalid("Thing", "a", causes).message,
             r#"Thing "a" is invalid: [spec.selector: Required value, spec.replicas: Invalid value: -1: must be positive]"#
         );
+    }
+
+    #[test]
+    fn a_secrets_value_is_not_shown() {
+        let error =
+            ApiError::undecodable("Secret", vec![Cause::invalid("data[a]", "hunter2: must go", "must be text")]);
+        assert_eq!(error.message, "Secret cannot be decoded: data[a]: Invalid value: must be text");
+        assert_eq!(error.causes[0].message, "Invalid value: must be text");
     }
 
     #[test]
