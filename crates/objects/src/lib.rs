@@ -5,6 +5,7 @@ pub mod error;
 pub mod meta;
 pub mod names;
 pub mod network;
+pub mod placement;
 pub mod pod;
 pub mod quantity;
 pub mod quota;
