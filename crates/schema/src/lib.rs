@@ -3,6 +3,7 @@
 
 mod apply;
 mod conform;
+mod descriptions;
 #[cfg(test)]
 mod kubectl_tests;
 mod openapi;

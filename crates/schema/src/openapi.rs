@@ -3,9 +3,12 @@
 use serde_json::{Map, Value, json};
 
 use crate::Schema;
+use crate::descriptions::describe;
 use crate::table::{Field, Shape, TypeId};
 
 const LIST_META: &str = "apimachinery.pkg.apis.meta.v1.ListMeta";
+/// The one type whose `apiVersion` and `kind` have descriptions. Theirs suit every object.
+const DELETE_OPTIONS: &str = "apimachinery.pkg.apis.meta.v1.DeleteOptions";
 
 /// The `components.schemas` of one OpenAPI document. Each method adds what it needs, and returns a reference to it.
 #[derive(Default)]
@@ -80,8 +83,9 @@ impl Components {
 
     fn definition(&mut self, id: TypeId) -> Value {
         let properties: Map<_, _> =
-            id.fields().iter().map(|field| (field.name.get().into(), self.property(field))).collect();
+            id.fields().iter().map(|field| (field.name.get().into(), self.property(id, field))).collect();
         let mut schema = json!({"type": "object", "properties": properties});
+        describe(&mut schema, id.get().name.get());
         let required: Vec<_> =
             id.fields().iter().filter(|field| field.required).map(|field| field.name.get()).collect();
         if !required.is_empty() {
@@ -96,8 +100,11 @@ impl Components {
         schema
     }
 
-    fn property(&mut self, field: &Field) -> Value {
+    fn property(&mut self, of: TypeId, field: &Field) -> Value {
         let (mut schema, merge) = (self.nested(field.shape), field.merge());
+        let names_type = !of.get().kind.get().is_empty() && matches!(field.name.get(), "apiVersion" | "kind");
+        let holder = if names_type { DELETE_OPTIONS } else { of.get().name.get() };
+        describe(&mut schema, &format!("{holder}.{}", field.name.get()));
         let extensions = [
             ("x-kubernetes-patch-strategy", merge.strategy),
             ("x-kubernetes-patch-merge-key", merge.key),
@@ -148,5 +155,19 @@ mod tests {
         assert_eq!(ports["x-kubernetes-patch-merge-key"], "containerPort");
         assert_eq!(ports["x-kubernetes-list-map-keys"], json!(["containerPort", "protocol"]));
         assert_eq!(schemas["io.k8s.api.core.v1.Container"]["required"], json!(["name"]));
+    }
+
+    #[test]
+    fn fields_have_descriptions_and_their_allowed_values() {
+        let mut components = Components::default();
+        components.object(Schema::of("v1", "PersistentVolumeClaim").unwrap());
+        let schemas = components.into_schemas();
+        let claim = &schemas["io.k8s.api.core.v1.PersistentVolumeClaim"];
+        let spec = &schemas["io.k8s.api.core.v1.PersistentVolumeClaimSpec"]["properties"];
+        assert!(
+            [claim, &claim["properties"]["kind"], &spec["selector"]].iter().all(|it| it["description"].is_string())
+        );
+        assert_eq!(spec["volumeMode"]["enum"], json!(["Block", "Filesystem"]));
+        assert_eq!(spec["accessModes"]["items"]["enum"][0], "ReadOnlyMany");
     }
 }

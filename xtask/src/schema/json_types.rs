@@ -12,6 +12,7 @@ pub type JsonTypes = BTreeMap<String, JsonType>;
 pub struct JsonType {
     /// Such as `apps/v1/Deployment`, for a type that is a whole object.
     pub kind: Option<String>,
+    pub description: String,
     pub fields: BTreeMap<String, JsonField>,
 }
 
@@ -19,6 +20,7 @@ pub struct JsonField {
     /// In the table's notation, such as `[]string`.
     pub shape: String,
     pub required: bool,
+    pub description: String,
 }
 
 pub fn read(folder: &Path) -> anyhow::Result<JsonTypes> {
@@ -39,19 +41,32 @@ fn parse(text: &str) -> Option<JsonType> {
     let kind = constant("API_VERSION").zip(constant("KIND")).map(|(version, kind)| format!("{version}/{kind}"));
     let mut fields = BTreeMap::new();
     for (name, key) in text.lines().filter_map(|line| line.trim().strip_prefix('"')?.split_once("\" => Field::Key_")) {
-        let field = match between(text, &format!("\n    pub {}: ", key.trim_end_matches(',')), ",\n") {
+        let declaration = format!("\n    pub {}: ", key.trim_end_matches(','));
+        let description = comment_above(text, &declaration);
+        let field = match between(text, &declaration, ",\n") {
             Some(rust) => {
                 let optional = inside(rust, "Option<");
                 // k8s-openapi makes every object's metadata required, which the API does not.
                 let required = optional.is_none() && name != "metadata";
-                JsonField { shape: shape(optional.unwrap_or(rust)), required }
+                JsonField { shape: shape(optional.unwrap_or(rust)), required, description }
             }
-            None if matches!(name, "apiVersion" | "kind") => JsonField { shape: "string".into(), required: false },
+            None if matches!(name, "apiVersion" | "kind") => {
+                JsonField { shape: "string".into(), required: false, description }
+            }
             None => return None,
         };
         fields.insert(name.to_owned(), field);
     }
-    Some(JsonType { kind, fields })
+    Some(JsonType { kind, description: comment_above(text, "\n#[derive("), fields })
+}
+
+/// The documentation before a declaration, without the escapes that rustdoc needs.
+fn comment_above(text: &str, declaration: &str) -> String {
+    let above = text.split_once(declaration).map_or("", |(above, _)| above);
+    let mut lines: Vec<_> = above.lines().rev().map_while(|line| line.trim_start().strip_prefix("///")).collect();
+    lines.reverse();
+    let comment = lines.iter().map(|line| line.strip_prefix(' ').unwrap_or(line)).collect::<Vec<_>>().join("\n");
+    ["[", "]", "<", ">", "\\"].iter().fold(comment, |comment, plain| comment.replace(&format!("\\{plain}"), plain))
 }
 
 fn inside<'a>(rust: &'a str, wrapper: &str) -> Option<&'a str> {

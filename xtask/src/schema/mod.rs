@@ -1,6 +1,8 @@
 //! Makes `crates/schema/fields.txt` by joining three sources: k8s-openapi for JSON names and types, k8s-pb for protobuf
 //! numbers and merge markers, and `go_fields.txt` for how Go encodes an unset field, which neither crate records.
+//! `descriptions.txt` joins the comments of k8s-openapi with the allowed values in `enums.txt`.
 
+mod descriptions;
 mod go_binary;
 mod json_types;
 mod messages;
@@ -14,6 +16,8 @@ use anyhow::{Context, ensure};
 use serde_json::Value;
 
 const TABLE: &str = "crates/schema/fields.txt";
+const DESCRIPTIONS: &str = "crates/schema/descriptions.txt";
+const ENUMS: &str = "xtask/src/schema/enums.txt";
 const GO_FIELDS: &str = "xtask/src/schema/go_fields.txt";
 
 #[derive(clap::Args)]
@@ -24,6 +28,9 @@ pub struct Args {
     /// Also regenerate go_fields.txt from this 64-bit Linux kube-apiserver, as a new Kubernetes release needs.
     #[arg(long, value_name = "FILE")]
     apiserver: Option<PathBuf>,
+    /// Also regenerate enums.txt from this folder, which holds each of a Kubernetes server's /openapi/v3 documents.
+    #[arg(long, value_name = "FOLDER")]
+    openapi: Option<PathBuf>,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
@@ -35,6 +42,10 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         let bytes = fs::read(binary).with_context(|| format!("cannot read {}", binary.display()))?;
         publish(&root, GO_FIELDS, &go_binary::describe(&bytes, &types)?, args.check)?;
     }
+    if let Some(folder) = &args.openapi {
+        publish(&root, ENUMS, &descriptions::enums(folder)?, args.check)?;
+    }
+    publish(&root, DESCRIPTIONS, &descriptions::render(&types, &read(&root.join(ENUMS))?), args.check)?;
     publish(&root, TABLE, &table::render(&types, &messages, &read(&root.join(GO_FIELDS))?)?, args.check)
 }
 

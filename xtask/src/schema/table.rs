@@ -76,5 +76,6 @@ fn describe(name: &str, field: &JsonField, located: Option<Located>, go: &[&str]
     let mut words = vec![numbers.unwrap_or_else(|| "-".into()), field.shape.clone()];
     words.extend(flags.iter().filter(|(_, set)| *set).map(|(flag, _)| (*flag).to_owned()));
     words.extend(MARKERS.iter().filter_map(|marker| Some(format!("{marker}={}", protobuf?.markers.get(marker)?))));
+    words.extend(protobuf.and_then(|field| field.markers.get("structType")).map(|kind| format!("mapType={kind}")));
     words.join(" ")
 }
