@@ -18,7 +18,7 @@ use crate::join::{self, Applicant, NodeFlags};
 use crate::machine;
 use crate::supervisor::{Home, Pods, Stop, Supervisor};
 
-const DEFAULT_DATA_DIR: &str = "/var/lib/muster/server";
+pub const DEFAULT_DATA_DIR: &str = "/var/lib/muster/server";
 const TOKEN_TTL: Duration = Duration::from_hours(24);
 /// For the join of the server's own node, which waits only for an election.
 const OWN_JOIN_PATIENCE: Duration = Duration::from_secs(60);

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use tonic::transport::Channel;
 
 /// Those of `muster up` and `muster server`.
-const USUAL_FOLDERS: [&str; 2] = [".muster", "/var/lib/muster/server"];
+const USUAL_FOLDERS: [&str; 2] = [crate::up::DEFAULT_DATA_DIR, crate::server::DEFAULT_DATA_DIR];
 const ROSTER: &str = "cluster.json";
 
 #[derive(Debug, clap::Args)]

@@ -13,7 +13,7 @@ use muster_rpc::Identity;
 use muster_rpc::files::DirectoryLock;
 use muster_telemetry::Logging;
 
-pub use self::args::Args;
+pub use self::args::{Args, DEFAULT_DATA_DIR};
 use crate::control_plane::{ANY_LOOPBACK_PORT, ControlPlane, Places, ca_dir};
 use crate::node::{self, Runtime};
 use crate::supervisor::{Child, Home, KUBELET, PROXY, Pods, Stop, Supervisor, listen};

@@ -45,22 +45,12 @@ pub async fn show_progress(api: &Api, args: &Args, manifests: &[Manifest]) -> Re
     say(String::from_utf8_lossy(&applied).trim_end());
 
     let deadline = Instant::now() + PATIENCE;
-    for (namespace, name) in controllers(manifests) {
-        let base = format!("/api/v1/namespaces/{namespace}");
-        let Ok(stored) = api.request(Method::GET, &format!("{base}/replicationcontrollers/{name}"), None).await else {
-            continue;
-        };
-        let selector = stored["spec"]["selector"].as_object().into_iter().flatten();
-        let selector: Vec<_> = selector.map(|(key, value)| format!("{key}%3D{}", text(value))).collect();
-        let replicas = stored["spec"]["replicas"].as_u64().unwrap_or(0) as usize;
-        show_ready(
-            api,
-            "pod",
-            &format!("{base}/pods?watch=true&labelSelector={}", selector.join(",")),
-            replicas,
-            deadline,
-        )
-        .await;
+    for (Scalable { root, plural, .. }, namespace, name) in workloads(manifests) {
+        let scale = format!("{root}/namespaces/{namespace}/{plural}/{name}/scale");
+        let Ok(scale) = api.request(Method::GET, &scale, None).await else { continue };
+        let selector = text(&scale["status"]["selector"]).replace('=', "%3D").replace(' ', "+");
+        let pods = format!("/api/v1/namespaces/{namespace}/pods?watch=true&labelSelector={selector}");
+        show_ready(api, "pod", &pods, scale["spec"]["replicas"].as_u64().unwrap_or(0) as usize, deadline).await;
     }
     Ok(())
 }
@@ -92,9 +82,9 @@ pub fn suggest(args: &Args, first_kubelet: Option<SocketAddr>, manifests: &[Mani
     let elsewhere = args.data_dir != Path::new(DEFAULT_DATA_DIR);
     let place = if elsewhere { format!(" --data-dir {}", quoted(&args.data_dir)) } else { String::new() };
     let mut commands = vec![format!("{muster} get nodes,pods -o wide{place}")];
-    if let Some((namespace, name)) = controllers(manifests).next() {
+    if let Some((Scalable { short_name, .. }, namespace, name)) = workloads(manifests).next() {
         let scope = if namespace == DEFAULT_NAMESPACE { String::new() } else { format!(" -n {namespace}") };
-        commands.push(format!("{muster} scale rc {name} --replicas 5{scope}{place}"));
+        commands.push(format!("{muster} scale {short_name} {name} --replicas 5{scope}{place}"));
     }
     commands.push(format!("kubectl --kubeconfig {} get all", quoted(&args.data_dir.join("kubeconfig"))));
     if let Some(kubelet) = first_kubelet {
@@ -107,14 +97,26 @@ pub fn suggest(args: &Args, first_kubelet: Option<SocketAddr>, manifests: &[Mani
     say("Ctrl-C stops the cluster and its pods. Its objects are kept for the next start.");
 }
 
-/// The namespace and name of each ReplicationController.
-fn controllers(manifests: &[Manifest]) -> impl Iterator<Item = (&str, &str)> {
-    let controllers = manifests.iter().filter(|manifest| manifest.object["kind"] == "ReplicationController");
-    controllers.map(|manifest| &manifest.object["metadata"]).map(|metadata| {
-        (
-            metadata["namespace"].as_str().filter(|name| !name.is_empty()).unwrap_or(DEFAULT_NAMESPACE),
-            text(&metadata["name"]),
-        )
+struct Scalable {
+    kind: &'static str,
+    root: &'static str,
+    plural: &'static str,
+    short_name: &'static str,
+}
+
+static SCALABLE: [Scalable; 4] = [
+    Scalable { kind: "ReplicationController", root: "/api/v1", plural: "replicationcontrollers", short_name: "rc" },
+    Scalable { kind: "ReplicaSet", root: "/apis/apps/v1", plural: "replicasets", short_name: "rs" },
+    Scalable { kind: "Deployment", root: "/apis/apps/v1", plural: "deployments", short_name: "deploy" },
+    Scalable { kind: "StatefulSet", root: "/apis/apps/v1", plural: "statefulsets", short_name: "sts" },
+];
+
+/// The kind, namespace and name of each object that has replicas.
+fn workloads(manifests: &[Manifest]) -> impl Iterator<Item = (&Scalable, &str, &str)> {
+    manifests.iter().filter_map(|Manifest { object, .. }| {
+        let namespace = object["metadata"]["namespace"].as_str().filter(|name| !name.is_empty());
+        let scalable = SCALABLE.iter().find(|each| object["kind"] == each.kind)?;
+        Some((scalable, namespace.unwrap_or(DEFAULT_NAMESPACE), text(&object["metadata"]["name"])))
     })
 }
 

@@ -89,8 +89,11 @@ async fn answer(
     if !line.starts_with("GET") {
         writes.lock().unwrap().push(line.clone());
     }
-    let resources =
-        json!([{"name": "pods", "kind": "Pod", "namespaced": true}, {"name": "namespaces", "kind": "Namespace"}]);
+    let resources = json!([
+        {"name": "pods", "kind": "Pod", "namespaced": true},
+        {"name": "namespaces", "kind": "Namespace"},
+        {"name": "serviceaccounts", "kind": "ServiceAccount", "namespaced": true},
+    ]);
     let (code, reply) =
         if line == "GET /api/v1" { (200, json!({"resources": resources}).to_string()) } else { script(&line, &body) };
     Ok(Response::builder().status(code).body(reply.into()).unwrap())
@@ -127,6 +130,15 @@ async fn a_new_namespace_is_created_first_and_its_contents_are_rehearsed_without
     assert_eq!(said.unwrap(), "namespace/new created\npod/a created\n");
     let rehearsal = ["POST /api/v1/namespaces&dryRun=All", "POST /api/v1/namespaces/default/pods&dryRun=All"];
     assert_eq!(server.writes(), [rehearsal, ["POST /api/v1/namespaces", "POST /api/v1/namespaces/new/pods"]].concat());
+}
+
+#[tokio::test]
+async fn a_pod_is_tried_only_once_the_account_beside_it_is_stored() {
+    let server = Server::start(empty_cluster).await;
+    let pod = manifest("Pod", "name: a") + "spec: {serviceAccountName: robot}\n";
+    let said = server.apply(&(pod + &manifest("ServiceAccount", "name: robot"))).await;
+    assert_eq!(said.unwrap(), "serviceaccount/robot created\npod/a created\n");
+    assert_eq!(server.writes()[1], "POST /api/v1/namespaces/default/serviceaccounts");
 }
 
 #[tokio::test]

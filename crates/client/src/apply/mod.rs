@@ -1,6 +1,7 @@
 //! Client-side apply: rehearses every object as a dry run, and only then writes.
 
 mod merge;
+mod order;
 
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
@@ -18,7 +19,8 @@ use crate::{Api, Manifest};
 /// Each attempt loses only to another write within a few milliseconds.
 const MAX_ATTEMPTS: usize = 8;
 
-/// Creates or updates the objects, and writes a line about each. If the server would refuse any, nothing is written.
+/// Creates or updates the objects, and writes a line about each. If the server would refuse any, nothing is written,
+/// except that custom objects and pods are checked only once a definition, account or class beside them is stored.
 pub async fn apply_manifests(api: &Api, manifests: &[Manifest], out: &mut dyn Write) -> anyhow::Result<()> {
     apply(api, manifests, None, false, out).await.map_err(|error| Faults::from_error(error).into())
 }
@@ -31,7 +33,29 @@ pub(crate) async fn apply(
     dry_run: bool,
     out: &mut dyn Write,
 ) -> anyhow::Result<()> {
-    let mut targets = resolve(api, manifests, namespace).await?;
+    let (mut later, first): (Vec<_>, Vec<_>) =
+        manifests.iter().cloned().partition(|manifest| order::prerequisite(manifest, manifests).is_some());
+    let changed = apply_together(api, &first, namespace, dry_run, out).await?;
+    if dry_run {
+        later.retain(|manifest| {
+            let missing = order::prerequisite(manifest, &changed);
+            let why =
+                missing.map(|other| format!("not checked, since {} {:?} is not stored", other.kind(), other.name()));
+            why.inspect(|why| remark(format_args!("Warning: {}", manifest.fault("kind", why)))).is_none()
+        });
+    }
+    apply_together(api, &later, namespace, dry_run, out).await.map(drop)
+}
+
+/// Gives the manifests that differ from what the cluster had.
+async fn apply_together(
+    api: &Api,
+    manifests: &[Manifest],
+    namespace: Option<&str>,
+    dry_run: bool,
+    out: &mut dyn Write,
+) -> anyhow::Result<Vec<Manifest>> {
+    let (mut targets, mut changed) = (resolve(api, manifests, namespace).await?, Vec::new());
     check_for_rivals(&targets)?;
     targets.sort_by_key(|target| !target.is_namespace());
     let rehearsed = rehearse(api, &targets).await?;
@@ -50,8 +74,9 @@ pub(crate) async fn apply(
         }
         let (label, suffix) = (target.resource.label(target.manifest.name()), if dry_run { " (dry run)" } else { "" });
         report(out, format_args!("{label} {}{suffix}", outcome.change.as_str()))?;
+        changed.extend((outcome.change != Change::Unchanged).then(|| target.manifest.clone()));
     }
-    Ok(())
+    Ok(changed)
 }
 
 /// A manifest, and where its object lives.
