@@ -36,6 +36,7 @@ async fn the_compose_cluster_works_grows_and_survives_being_taken_down() {
     start_a_service_and_a_client(&project).await;
     the_client_reaches_each_back_end_as_itself(&project, &["web-node-2", "web-node-3"]).await;
     a_pod_reaches_the_api(&project).await;
+    docker::rollout::a_rolling_update_fails_no_request(&project).await;
 
     a_fourth_node_joins_by_token(&mut project).await;
     project.create("pods", &back_end("node-4")).await;

@@ -89,7 +89,7 @@ async fn addresses_and_ports_stay_unique_across_a_crash_of_the_store() {
 #[tokio::test]
 async fn a_kind_outside_the_core_group_is_discovered_and_collected() {
     let cluster = support::cluster().start().await;
-    assert_eq!(cluster.get("/apis").await["groups"][0]["name"], "discovery.k8s.io");
+    assert!(items(&cluster.get("/apis").await["groups"]).iter().any(|group| group["name"] == "discovery.k8s.io"));
     assert_eq!(cluster.get("/apis/discovery.k8s.io/v1").await["resources"][0]["name"], "endpointslices");
     let slice = json!({"metadata": {"name": "owner"}, "addressType": "IPv4"});
     let owner = cluster.create(SLICES, &slice).await;

@@ -1,6 +1,7 @@
 //! The compose tests' images, and the plain cluster.
 
 pub mod faults;
+pub mod rollout;
 
 use std::ops::{Deref, DerefMut};
 use std::process::Command;
