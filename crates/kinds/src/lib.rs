@@ -23,6 +23,7 @@ mod replication_controller;
 mod resource_quota;
 mod secret;
 mod service;
+mod storage;
 mod stored_only;
 mod table;
 mod unheeded;
@@ -44,6 +45,8 @@ pub fn all() -> &'static [Kind] {
         limit_range::KIND,
         namespace::KIND,
         node::KIND,
+        storage::claim::KIND,
+        storage::volume::KIND,
         pod::KIND,
         pod_template::KIND,
         replication_controller::KIND,
@@ -52,6 +55,7 @@ pub fn all() -> &'static [Kind] {
         service::KIND,
         deployment::KIND,
         replica_set::KIND,
+        storage::class::KIND,
         endpoint_slice::KIND,
         lease::KIND,
         stored_only::autoscaler::KIND,

@@ -1,6 +1,7 @@
 //! The fields that are stored but not acted on, and the warnings that say so.
 
 use muster_objects::network::MACHINE_PORTS;
+use muster_objects::storage::{LOCAL_PATH_PROVISIONER, NO_PROVISIONER};
 use serde_json::Value;
 
 use crate::field::{self, Field};
@@ -23,7 +24,14 @@ pub struct UnheededField {
 
 /// Every field that draws a warning. A pod's fields draw it in a template too.
 pub fn unheeded_fields() -> impl Iterator<Item = &'static UnheededField> {
-    POD.iter().chain(NODE).chain(SERVICE).chain(ENDPOINTS).chain(ENDPOINT_SLICE)
+    POD.iter()
+        .chain(NODE)
+        .chain(SERVICE)
+        .chain(ENDPOINTS)
+        .chain(ENDPOINT_SLICE)
+        .chain(PERSISTENT_VOLUME)
+        .chain(CLAIM)
+        .chain(STORAGE_CLASS)
 }
 
 const fn pod(path: &'static str, consequence: &'static str) -> UnheededField {
@@ -122,6 +130,45 @@ pub(crate) const ENDPOINT_SLICE: &[UnheededField] = &[
     of("EndpointSlice", "addressType", "only IPv4 endpoints get traffic").when(|family| family != "IPv4"),
     of("EndpointSlice", "ports[*].protocol", NO_SCTP).when(|protocol| protocol == "SCTP"),
     of("EndpointSlice", "endpoints[*].hints", NO_TOPOLOGY),
+];
+
+const NO_BLOCKS: &str = "block volumes are not supported, so pods that use it will not start";
+const NO_OPTIONS: &str = "volumes are folders, which take no mount options";
+const NO_ATTRIBUTES: &str = "there are no classes of volume attributes";
+const NO_COPIES: &str = "volumes are not filled from a source, so none is provisioned";
+
+pub(crate) const PERSISTENT_VOLUME: &[UnheededField] = &[
+    of(
+        "PersistentVolume",
+        "spec",
+        "only hostPath, local and local-path volumes can be mounted, so pods that use it will not start",
+    )
+    .when(|spec| !crate::storage::volume::is_mountable(spec)),
+    of("PersistentVolume", "spec.volumeMode", NO_BLOCKS).when(|mode| mode == "Block"),
+    of("PersistentVolume", "spec.mountOptions", NO_OPTIONS),
+    of("PersistentVolume", "spec.persistentVolumeReclaimPolicy", "Recycle is not supported, so the data is kept")
+        .when(|policy| policy == "Recycle"),
+    of("PersistentVolume", "spec.volumeAttributesClassName", NO_ATTRIBUTES),
+];
+
+pub(crate) const CLAIM: &[UnheededField] = &[
+    of("PersistentVolumeClaim", "spec.volumeMode", NO_BLOCKS).when(|mode| mode == "Block"),
+    of("PersistentVolumeClaim", "spec.dataSource", NO_COPIES),
+    of("PersistentVolumeClaim", "spec.dataSourceRef", NO_COPIES),
+    of("PersistentVolumeClaim", "spec.resources.limits", "a volume's size is not limited"),
+    of("PersistentVolumeClaim", "spec.volumeAttributesClassName", NO_ATTRIBUTES),
+];
+
+pub(crate) const STORAGE_CLASS: &[UnheededField] = &[
+    of(
+        "StorageClass",
+        "provisioner",
+        "only local-path.muster.io is built in, so claims wait for volumes that others make",
+    )
+    .when(|name| name != LOCAL_PATH_PROVISIONER && name != NO_PROVISIONER),
+    of("StorageClass", "parameters", "the local-path provisioner takes no parameters"),
+    of("StorageClass", "mountOptions", NO_OPTIONS),
+    of("StorageClass", "allowedTopologies", "a volume is made on whichever node its first pod is placed"),
 ];
 
 /// The warnings for an object, or for the template at `prefix`. A write that asks for nothing new draws none.

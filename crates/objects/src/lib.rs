@@ -12,6 +12,7 @@ pub mod quota;
 pub mod resources;
 pub mod selector;
 pub mod slot;
+pub mod storage;
 pub mod time;
 pub mod well_known;
 pub mod workload;

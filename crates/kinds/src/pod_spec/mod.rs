@@ -18,7 +18,9 @@ use serde_json::Value;
 pub use self::defaults::{TERMINATION_LOG, fill_defaults, round_amounts};
 pub use self::network::{PORTS, check_ip, check_port_name};
 pub use self::placement::TAINT_EFFECTS;
+pub use self::placement::check_node_term;
 pub use self::resources::{check_amount, check_resource_name};
+pub use self::volumes::{HOST_PATH_TYPES, check_no_way_up};
 use crate::field::{Field, list_of};
 use crate::metadata;
 

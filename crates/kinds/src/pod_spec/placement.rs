@@ -85,7 +85,7 @@ fn check_node_affinity(rules: &NodeAffinity, at: &Field) {
     }
 }
 
-fn check_node_term(term: &NodeSelectorTerm, at: &Field) {
+pub fn check_node_term(term: &NodeSelectorTerm, at: &Field) {
     for (expression, at) in at.child("matchExpressions").each(list_of(&term.match_expressions)) {
         let values = list_of(&expression.values);
         if matches!(expression.operator.as_str(), "Gt" | "Lt") {

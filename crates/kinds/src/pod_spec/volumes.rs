@@ -12,7 +12,7 @@ use crate::json::Read;
 
 pub type Volumes<'a> = BTreeMap<&'a str, &'a Volume>;
 
-const HOST_PATH_TYPES: &[&str] =
+pub const HOST_PATH_TYPES: &[&str] =
     &["BlockDevice", "CharDevice", "Directory", "DirectoryOrCreate", "File", "FileOrCreate", "Socket"];
 
 /// `untyped` is the same list as JSON, where a volume's sources can be counted without naming all thirty.
@@ -179,7 +179,7 @@ fn check_mount_options(mount: &VolumeMount, privileged: bool, at: &Field) {
     }
 }
 
-fn check_no_way_up(path: &str) -> Result<(), &'static str> {
+pub fn check_no_way_up(path: &str) -> Result<(), &'static str> {
     if path.split('/').any(|segment| segment == "..") { Err("must not contain '..'") } else { Ok(()) }
 }
 
