@@ -18,12 +18,15 @@ mod node;
 mod pod;
 mod pod_spec;
 mod pod_template;
+mod rbac;
 mod replica_set;
 mod replication_controller;
 mod resource_quota;
 mod secret;
 mod service;
 mod storage;
+mod service_account;
+mod signing_key;
 mod stored_only;
 mod table;
 mod unheeded;
@@ -33,6 +36,7 @@ pub use kind::{Kind, SelectableField};
 pub use limit_range::{fill_from_limit_ranges, limit_range_violations};
 pub use pod::tolerate_trouble;
 pub use service::{needs_health_check_port, needs_node_ports};
+pub use signing_key::SIGNING_KEY;
 pub use table::Column;
 pub use unheeded::{UnheededField, unheeded_fields};
 
@@ -52,6 +56,7 @@ pub fn all() -> &'static [Kind] {
         replication_controller::KIND,
         resource_quota::KIND,
         secret::KIND,
+        service_account::KIND,
         service::KIND,
         deployment::KIND,
         replica_set::KIND,
@@ -67,10 +72,14 @@ pub fn all() -> &'static [Kind] {
         stored_only::admission_policy::BINDING,
         stored_only::webhooks::VALIDATING,
         stored_only::runtime_class::KIND,
+        rbac::CLUSTER_ROLE_BINDING,
+        rbac::CLUSTER_ROLE,
+        rbac::ROLE_BINDING,
+        rbac::ROLE,
     ];
     KINDS
 }
 
 pub fn by_resource(resource: &str) -> Option<&'static Kind> {
-    all().iter().find(|kind| kind.resource == resource)
+    all().iter().chain([&SIGNING_KEY]).find(|kind| kind.resource == resource)
 }
