@@ -18,6 +18,9 @@ pub struct ControlPlaneFlags {
     /// How often each quota's status is checked against the objects
     #[arg(long, value_name = "DURATION", default_value = "10s")]
     pub resource_quota_sync_period: humantime::Duration,
+    /// Add a JSON line to this file for each write, with who asked and how it ended
+    #[arg(long, value_name = "FILE")]
+    pub audit_log_path: Option<std::path::PathBuf>,
     #[command(flatten)]
     pub ranges: RangeFlags,
     /// Ports that Services may take on every node

@@ -200,6 +200,7 @@ fn configure_store(store: &mut Child, home: &Home, flags: &ControlPlaneFlags) {
         ("--etcd-cafile", &etcd.etcd_cafile),
         ("--etcd-certfile", &etcd.etcd_certfile),
         ("--etcd-keyfile", &etcd.etcd_keyfile),
+        ("--audit-log-path", &flags.audit_log_path),
     ];
     for (flag, file) in files {
         file.iter().for_each(|file| store.flag(flag, file));

@@ -6,6 +6,7 @@ use futures_util::Stream;
 use futures_util::stream::{BoxStream, StreamExt};
 use muster_objects::{ApiError, Reason};
 use muster_proto::v1::store_service_client::StoreServiceClient;
+use muster_proto::v1::{AuthenticateRequest, CreateTokenRequest, CreateTokenResponse, ReviewRequest};
 use muster_proto::v1::{
     AuthorizeRequest, BatchRequest, CreateRequest, DeleteRequest, Fence, GetRequest, LeadRequest, LeadResponse,
     ListRequest, ListResponse, Object, PatchRequest, Subresource, Target, UpdateRequest, WatchRequest, WatchResponse,
@@ -117,6 +118,23 @@ impl Store {
             subject: Some((&caller).into()),
         };
         self.read(question, |mut client, request| async move { client.authorize(request).await }).await.map(drop)
+    }
+
+    /// A new token for a service account. Keep it out of logs.
+    pub async fn token(&self, request: CreateTokenRequest) -> Result<CreateTokenResponse, ApiError> {
+        self.read(request, |mut client, request| async move { client.create_token(request).await }).await
+    }
+
+    /// The holder of a token for the API.
+    pub async fn authenticate(&self, token: &str) -> Result<Identity, ApiError> {
+        let request = AuthenticateRequest { token: token.into() };
+        let answer = self.read(request, |mut client, request| async move { client.authenticate(request).await });
+        present(answer.await?.user).map(Identity::from)
+    }
+
+    /// The review with its status, as JSON.
+    pub async fn review(&self, request: ReviewRequest) -> Result<prost::bytes::Bytes, ApiError> {
+        Ok(self.read(request, |mut client, request| async move { client.review(request).await }).await?.json)
     }
 
     /// Tries each write once, in order, in as few calls as hold them. There is one outcome for each write.

@@ -53,7 +53,6 @@ impl UnheededField {
 }
 
 const NO_PRIORITIES: &str = "pods are scheduled without priorities or preemption";
-const NO_ACCOUNTS: &str = "there are no service accounts, so the pod gets no token";
 const NO_MESSAGES: &str = "termination messages are not collected";
 const NO_CONFIG: &str = "pods cannot read ConfigMaps or Secrets, so the pod will not start";
 const ANNOTATIONS: &str = "metadata.annotations";
@@ -64,8 +63,13 @@ const NO_SUBPATHS: &str = "parts of volumes cannot be mounted, so the pod will n
 
 pub(crate) const POD: &[UnheededField] = &[
     // Those that stop a pod come first, so that the limit on warnings never hides them.
-    pod("spec.volumes[*]", "only emptyDir and hostPath volumes are supported, so the pod will not start")
-        .when(|volume| volume["emptyDir"].is_null() && volume["hostPath"].is_null()),
+    pod("spec.volumes[*]", "only emptyDir and hostPath volumes are supported, so the pod will not start").when(
+        |volume| {
+            volume["emptyDir"].is_null()
+                && volume["hostPath"].is_null()
+                && !volume["name"].text().starts_with(muster_objects::pod::TOKEN_VOLUME_PREFIX)
+        },
+    ),
     pod("spec.containers[*].volumeMounts[*].subPath", NO_SUBPATHS),
     pod("spec.containers[*].volumeMounts[*].subPathExpr", NO_SUBPATHS),
     pod("spec.containers[*].envFrom", NO_CONFIG),
@@ -93,8 +97,6 @@ pub(crate) const POD: &[UnheededField] = &[
     pod("spec.activeDeadlineSeconds", "the pod is not stopped at its deadline"),
     pod("spec.readinessGates", "readiness depends on the containers alone"),
     pod("spec.imagePullSecrets", "images are pulled without credentials"),
-    pod("spec.serviceAccountName", NO_ACCOUNTS),
-    pod("spec.automountServiceAccountToken", NO_ACCOUNTS),
     pod("spec.resources.requests", "only the containers' own requests count"),
     pod("spec.volumes[*].emptyDir.sizeLimit", "the volume's size is not limited"),
 ];

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Resources;
 
+/// Starts the name of the volume in which the store gives a pod its account's token.
+pub const TOKEN_VOLUME_PREFIX: &str = "kube-api-access-";
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     #[default]

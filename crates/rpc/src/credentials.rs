@@ -103,6 +103,7 @@ impl ResolvesServerCert for WithAuthority {
 #[derive(Clone)]
 pub struct Credentials {
     identity: Identity,
+    authority: Arc<str>,
     roots: Arc<RootCertStore>,
     own: Arc<Current>,
     client: Arc<ClientConfig>,
@@ -129,11 +130,16 @@ impl Credentials {
         client.alpn_protocols = vec![b"h2".to_vec()];
         // Connections are long-lived, so a session cache would only cost memory.
         client.resumption = Resumption::disabled();
-        Ok(Self { identity, roots, own, client: Arc::new(client) })
+        Ok(Self { identity, authority: pems.ca.as_str().into(), roots, own, client: Arc::new(client) })
     }
 
     pub fn identity(&self) -> &Identity {
         &self.identity
+    }
+
+    /// The authority's certificate, as PEM.
+    pub fn authority(&self) -> &Arc<str> {
+        &self.authority
     }
 
     /// The one in use now.

@@ -3,13 +3,19 @@
 use std::sync::Arc;
 
 use muster_objects::ApiError;
+use muster_objects::names::{check_dns_label, check_dns_subdomain};
 use muster_proto::v1::Caller;
 use prost::Message;
 use tonic::metadata::{BinaryMetadataValue, MetadataMap};
 
 use crate::authority::CLOCK_SKEW;
 
-const ADMINISTRATORS: &str = "system:masters";
+pub const ADMINISTRATORS: &str = "system:masters";
+/// Every user is in one of these two groups, and in the first unless the second is named.
+pub const AUTHENTICATED: &str = "system:authenticated";
+pub const UNAUTHENTICATED: &str = "system:unauthenticated";
+const ACCOUNTS: &str = "system:serviceaccounts";
+const ACCOUNT_PREFIX: &str = "system:serviceaccount:";
 const NODES: &str = "system:nodes";
 const PROXIES: &str = "system:node-proxiers";
 const SERVICES: &str = "system:muster-services";
@@ -17,6 +23,17 @@ const NODE_PREFIX: &str = "system:node:";
 const PROXY_PREFIX: &str = "system:proxy:";
 const SERVICE_PREFIX: &str = "system:muster:";
 const ON_BEHALF_OF: &str = "muster-on-behalf-of-bin";
+
+/// A service account's user name.
+pub fn account_user(namespace: &str, name: &str) -> String {
+    format!("{ACCOUNT_PREFIX}{namespace}:{name}")
+}
+
+/// The namespace and name of the service account that a user name stands for.
+pub fn split_account_user(user: &str) -> Option<(&str, &str)> {
+    let parts = user.strip_prefix(ACCOUNT_PREFIX)?.split_once(':');
+    parts.filter(|(namespace, name)| check_dns_label(namespace).and(check_dns_subdomain(name)).is_ok())
+}
 
 /// A control-plane service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,11 +97,15 @@ impl Identity {
 
     fn certified(user: &str, groups: &[&str], certified_at: i64) -> Self {
         let groups = groups.iter().map(|group| (*group).into()).collect();
-        Self(Arc::new(Caller { user: user.into(), groups, certified_at }))
+        Self(Arc::new(Caller { user: user.into(), groups, certified_at, ..Caller::default() }))
     }
 
     pub fn administrator() -> Self {
         Self::new("muster-admin", &[ADMINISTRATORS])
+    }
+
+    pub fn account(namespace: &str, name: &str) -> Self {
+        Self::new(&account_user(namespace, name), &[ACCOUNTS, &format!("{ACCOUNTS}:{namespace}")])
     }
 
     /// A kubelet's.
@@ -118,6 +139,26 @@ impl Identity {
 
     pub fn groups(&self) -> &[String] {
         &self.0.groups
+    }
+
+    /// With the one that goes without saying.
+    pub fn all_groups(&self) -> impl Iterator<Item = &str> {
+        let is_implied = !self.is_in(AUTHENTICATED) && !self.is_in(UNAUTHENTICATED);
+        self.groups().iter().map(String::as_str).chain(is_implied.then_some(AUTHENTICATED))
+    }
+
+    /// The user who is posing as this one.
+    pub fn impersonator(&self) -> Option<&str> {
+        Some(self.0.impersonator.as_str()).filter(|user| !user.is_empty())
+    }
+
+    /// The same user, in a request with this Kubernetes verb, which the calls that serve it are judged by.
+    pub fn asking_to(&self, verb: &str) -> Self {
+        Caller { verb: verb.into(), ..self.into() }.into()
+    }
+
+    pub fn verb(&self) -> Option<&str> {
+        Some(self.0.verb.as_str()).filter(|verb| !verb.is_empty())
     }
 
     /// When the certificate that it was read from was issued, in Unix seconds. It is passed on with the user.
@@ -197,6 +238,16 @@ mod tests {
         assert_eq!(Identity::new("system:node:a", &[]).node_name(), None);
         assert_eq!(Identity::new("system:muster:store", &[NODES]).service(), None);
         assert_eq!(Identity::node("a").node_name(), Some("a"));
+    }
+
+    #[test]
+    fn each_organization_of_a_certificate_is_a_group() {
+        let mut parameters = rcgen::CertificateParams::default();
+        parameters.distinguished_name.push(rcgen::DnType::OrganizationName, "red");
+        parameters.distinguished_name.push(rcgen::DnType::CustomDnType(vec![2, 5, 4, 10]), "blue");
+        let certificate = parameters.self_signed(&rcgen::KeyPair::generate().unwrap()).unwrap();
+        let user = Identity::from_certificate(certificate.der()).unwrap();
+        assert_eq!(Vec::from_iter(user.all_groups()), ["red", "blue", AUTHENTICATED]);
     }
 
     #[test]

@@ -16,12 +16,14 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 use tracing::{Instrument, Span};
 
+use crate::authenticate::{Tokens, impersonated};
 use crate::body::RequestBody;
 use crate::catalog::{Part, Verb};
 use crate::negotiate::Form;
 use crate::query::Query;
 use crate::render::Renderer;
 use crate::reply::{self, Response};
+use crate::reviews::Question;
 use crate::route::{self, Address, Document, Route};
 use crate::tunnel::Tunnels;
 use crate::{body, delete, discovery, list, logs, openapi, watch, write};
@@ -37,6 +39,7 @@ pub struct Api {
     credentials: Credentials,
     bodies: body::Budget,
     tunnels: Tunnels,
+    tokens: Tokens,
     /// Anyone may ask for readiness, so only one such question at a time reaches the store.
     readiness_turn: Mutex<()>,
 }
@@ -64,8 +67,15 @@ impl Api {
             credentials,
             bodies: body::Budget::default(),
             tunnels: Tunnels::default(),
+            tokens: Tokens::default(),
             readiness_turn: Mutex::new(()),
         }
+    }
+
+    /// The holder of a request's bearer token, if it has a good one.
+    pub async fn token_holder(&self, headers: &HeaderMap) -> Result<Option<Identity>, ApiError> {
+        let late = |_| Err(ApiError::new(Reason::Timeout, format_args!("cannot check the token within {DEADLINE:?}")));
+        timeout(DEADLINE, self.tokens.holder(&self.store, headers)).await.unwrap_or_else(late)
     }
 
     pub async fn answer(&self, caller: Option<Identity>, request: Request<impl RequestBody>) -> Response {
@@ -101,9 +111,13 @@ impl Api {
         };
         // Read before anything is refused: a client that is still sending would see a reset, and not the refusal.
         let (body, _reserved) = self.bodies.read(body).await?;
-        // To ignore these would grant the caller's own rights to a request that asked for fewer.
-        if head.headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
-            return Err(ApiError::new(Reason::Forbidden, "impersonation is not supported"));
+        let caller = &impersonated(&self.store, caller, &head.headers).await?;
+        if let Some(question) = Question::at(head.uri.path()) {
+            if head.method != Method::POST {
+                return Err(method_not_allowed(&head.method));
+            }
+            let store = self.store.on_behalf_of(caller.clone());
+            return question.answer(&store, header(&head.headers, CONTENT_TYPE), body).await;
         }
         match route {
             Some(Route::Objects(address)) => self.objects(caller, address, head, body).await,
@@ -133,7 +147,7 @@ impl Api {
         }
         let form = Form::negotiate(header(&head.headers, ACCEPT), verb, address.part, &query)?;
         let call = Call {
-            store: self.store.on_behalf_of(caller.clone()),
+            store: self.store.on_behalf_of(caller.asking_to(&verb.name())),
             renderer: Renderer::new(address.kind, form),
             content_type: header(&head.headers, CONTENT_TYPE),
             address,
@@ -251,8 +265,8 @@ mod tests {
             (Request::post("/version"), 405),
             (Request::delete("/api/v1/namespaces"), 405),
             (Request::get("/api/v1/nodes").header(ACCEPT, "text/html"), 406),
-            (Request::get("/api/v1/nodes").header("Impersonate-User", "nobody"), 403),
             (Request::patch("/api/v1/nodes/a").header(CONTENT_TYPE, "application/apply-patch+cbor"), 415),
+            (Request::get("/api/v1/nodes").header("Impersonate-Group", "nobody"), 400),
             (Request::post("/api/v1/namespaces/a/pods/b/binding?dryRun=All"), 400),
         ];
         for (request, expected) in cases {

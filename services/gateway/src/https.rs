@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
@@ -10,14 +10,16 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use muster_rpc::listener::Connection;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use crate::api::Api;
+use crate::reply;
 
 /// Room for a client on each node of the largest cluster, twice over.
 const MAX_CONNECTIONS: usize = 10_000;
 /// Counted apart and cut short, so that strangers can never take the places of users. They only check health.
+/// A connection stops being one of them with its first good token.
 const MAX_ANONYMOUS_CONNECTIONS: usize = 256;
 const ANONYMOUS_LIFETIME: Duration = Duration::from_secs(30);
 /// For the requests under way on a connection that has reached that age.
@@ -31,6 +33,26 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// Frees the HTTP/2 streams of a client that vanished.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
 
+/// A connection's place among the known or the anonymous ones.
+struct Place {
+    held: Mutex<OwnedSemaphorePermit>,
+    known: Arc<Semaphore>,
+}
+
+impl Place {
+    fn is_known(&self) -> bool {
+        Arc::ptr_eq(self.held.lock().unwrap_or_else(PoisonError::into_inner).semaphore(), &self.known)
+    }
+
+    fn promote(&self) {
+        if !self.is_known()
+            && let Ok(place) = self.known.clone().try_acquire_owned()
+        {
+            *self.held.lock().unwrap_or_else(PoisonError::into_inner) = place;
+        }
+    }
+}
+
 pub async fn serve(connections: impl Stream<Item = Connection>, api: Api) -> anyhow::Result<()> {
     let shared = Arc::new((protocols(), api));
     let [known, anonymous] = [MAX_CONNECTIONS, MAX_ANONYMOUS_CONNECTIONS].map(|limit| Arc::new(Semaphore::new(limit)));
@@ -41,11 +63,8 @@ pub async fn serve(connections: impl Stream<Item = Connection>, api: Api) -> any
             tracing::debug!(anonymous = connection.peer().is_none(), "closing a connection: too many are open");
             continue;
         };
-        let shared = shared.clone();
-        tokio::spawn(async move {
-            converse(connection, shared).await;
-            drop(place);
-        });
+        let place = Place { held: Mutex::new(place), known: known.clone() };
+        tokio::spawn(converse(connection, Arc::new(place), shared.clone()));
     }
     anyhow::bail!("the HTTPS listener closed")
 }
@@ -62,22 +81,35 @@ fn protocols() -> Builder<TokioExecutor> {
     builder
 }
 
-async fn converse(connection: Connection, shared: Arc<(Builder<TokioExecutor>, Api)>) {
-    let caller = connection.peer().cloned();
-    let lifetime = if caller.is_some() { Duration::MAX } else { ANONYMOUS_LIFETIME };
-    let for_requests = shared.clone();
-    let service = service_fn(move |request| {
-        let (shared, caller) = (for_requests.clone(), caller.clone());
+async fn converse(connection: Connection, place: Arc<Place>, shared: Arc<(Builder<TokioExecutor>, Api)>) {
+    let for_requests = (shared.clone(), place.clone(), connection.peer().cloned());
+    let service = service_fn(move |request: http::Request<_>| {
+        let (shared, place, mut caller) = for_requests.clone();
         // Boxed, so that an idle connection does not hold room for the largest handler.
-        Box::pin(async move { Ok::<_, Infallible>(shared.1.answer(caller, request).await) })
+        Box::pin(async move {
+            if caller.is_none() {
+                match shared.1.token_holder(request.headers()).await {
+                    Ok(holder) => caller = holder.inspect(|_| place.promote()),
+                    Err(error) => return Ok(reply::failure(&error)),
+                }
+            }
+            Ok::<_, Infallible>(shared.1.answer(caller, request).await)
+        })
     });
     let mut served = pin!(shared.0.serve_connection_with_upgrades(TokioIo::new(connection), service));
-    match timeout(lifetime, &mut served).await {
-        Ok(Ok(())) => {}
-        Ok(Err(error)) => tracing::debug!(%error, "a connection failed"),
+    let ended = match timeout(ANONYMOUS_LIFETIME, &mut served).await {
+        Ok(ended) => ended,
+        Err(_) if place.is_known() => served.await,
         Err(_) => {
             served.as_mut().graceful_shutdown();
-            drop(timeout(CLOSING_TIME, served).await);
+            match timeout(CLOSING_TIME, &mut served).await {
+                // Its first token was still being checked.
+                Err(_) if place.is_known() => served.await,
+                ended => ended.unwrap_or(Ok(())),
+            }
         }
+    };
+    if let Err(error) = ended {
+        tracing::debug!(%error, "a connection failed");
     }
 }

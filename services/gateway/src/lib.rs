@@ -4,6 +4,7 @@
 //! except for the routes that only pods have. Objects pass through as the bytes that the store holds.
 
 mod api;
+mod authenticate;
 mod body;
 mod catalog;
 mod delete;
@@ -17,6 +18,7 @@ mod openapi;
 mod query;
 mod render;
 mod reply;
+mod reviews;
 mod route;
 mod tunnel;
 mod watch;

@@ -1,12 +1,30 @@
-//! Who may do what. Administrators may do anything, each service, kubelet and proxy just what its job needs, and anyone else
-//! nothing. What they may put in an object is limited further by `write::restrict`.
+//! Who may do what. Administrators may do anything, each service, kubelet and proxy what its job needs, and everyone what
+//! their roles allow. What they may put in an object is limited further by `write::restrict` and `write::escalation`.
 
+mod aggregate;
+pub mod builtin;
+pub mod grants;
+mod node;
+pub mod review;
+#[cfg(test)]
+mod role_tests;
+pub mod rule;
+pub mod upkeep;
+
+use std::sync::Arc;
+
+use muster_kinds::SIGNING_KEY;
 use muster_objects::ApiError;
+use muster_objects::Key;
 use muster_objects::well_known::{
     DEPLOYMENTS, ENDPOINT_SLICES, ENDPOINTS, EVENTS, LIMIT_RANGES, NODES, PODS, REPLICA_SETS, REPLICATION_CONTROLLERS,
     RESOURCE_QUOTAS, SERVICES,
 };
+use muster_objects::well_known::{NAMESPACES, SERVICE_ACCOUNTS};
 use muster_rpc::{Identity, Service};
+
+use crate::record::Record;
+use crate::state::State;
 
 /// Something that a caller wants to do. Parts that do not apply are empty.
 #[derive(Clone, Copy, Default)]
@@ -23,6 +41,8 @@ pub struct Access<'a> {
 /// The subresource under which adopting and releasing are judged, so that they need no right to patch anything else.
 pub const OWNERS: &str = "owners";
 
+pub const TOKEN_REVIEWS: &str = "tokenreviews.authentication.k8s.io";
+
 /// Verbs, resource, subresource.
 type Rule = (&'static [&'static str], &'static str, &'static str);
 
@@ -34,8 +54,8 @@ const RECORD_EVENTS: Rule = (&["create", "patch"], EVENTS, "");
 fn rules_of(service: Service) -> &'static [Rule] {
     match service {
         Service::Store => &[],
-        // To find the kubelet that has a pod's logs. All else it does as its caller.
-        Service::Gateway => &[(&["get"], PODS, ""), (&["get"], NODES, "")],
+        // To find the kubelet that has a pod's logs, and to learn who is calling. All else it does as its caller.
+        Service::Gateway => &[(&["get"], PODS, ""), (&["get"], NODES, ""), (&["create"], TOKEN_REVIEWS, "")],
         Service::NodeController => &[
             // It reserves a joining machine's name by creating its Node, and gives it back if the join fails.
             (&["get", "list", "watch", "create", "patch", "delete"], NODES, ""),
@@ -80,30 +100,59 @@ fn rules_of(service: Service) -> &'static [Rule] {
 
 const PROXY: &[Rule] = &[(READ, NODES, ""), (READ, SERVICES, ""), (READ, ENDPOINT_SLICES, ""), RECORD_EVENTS];
 const OWN_NODE: &[Rule] = &[(&["get", "list", "watch", "create", "patch"], NODES, "")];
-const OWN_PODS: &[Rule] = &[(&["get", "list", "watch", "delete"], PODS, ""), (PATCH, PODS, "status")];
+const OWN_PODS: &[Rule] = &[
+    (&["get", "list", "watch", "delete"], PODS, ""),
+    (PATCH, PODS, "status"),
+    (&["create"], SERVICE_ACCOUNTS, "token"),
+];
+
+/// The durable object, if this release has its kind.
+pub fn find<'a>(state: &'a State, resource: &str, key: &Key) -> Option<&'a Arc<Record>> {
+    state.get(muster_kinds::by_resource(resource)?, key)
+}
 
 impl Access<'_> {
-    pub fn check(&self, caller: &Identity) -> Result<(), ApiError> {
-        let allowed = caller.is_administrator()
-            || caller.service().is_some_and(|service| self.is_among(rules_of(service)))
-            || caller.node_name().is_some_and(|node| self.is_for_node(node))
-            || (caller.proxy_node().is_some() && self.is_among(PROXY));
-        if allowed { Ok(()) } else { Err(self.refusal(caller)) }
+    /// Judges a call as part of the request that it serves.
+    pub fn check(&self, caller: &Identity, state: &State) -> Result<(), ApiError> {
+        let asked = match (self.verb, caller.verb()) {
+            ("watch", Some("list")) => Access { verb: "list", ..*self },
+            ("list" | "delete", Some(verb @ "deletecollection")) => Access { verb, name: "", ..*self },
+            // A new object's name is in the body, where `resourceNames` do not reach, unless it is applied.
+            ("create", verb) if self.subresource.is_empty() && verb != Some("patch") => Access { name: "", ..*self },
+            _ => *self,
+        };
+        // A kubelet may create just the Node of its own name.
+        let is_own_node = || self.verb == "create" && caller.node_name().is_some_and(|it| self.is_for_node(it, state));
+        if asked.is_open_to(caller, state) || is_own_node() { Ok(()) } else { Err(asked.refusal(caller)) }
+    }
+
+    pub fn is_open_to(&self, user: &Identity, state: &State) -> bool {
+        if user.is_administrator() || self.resource == SIGNING_KEY.resource {
+            return user.is_administrator();
+        }
+        // A namespace counts as being inside itself.
+        let is_namespace = self.resource == NAMESPACES && !["list", "watch", "create"].contains(&self.verb);
+        let scope = if is_namespace && !self.name.is_empty() { self.name } else { self.namespace };
+        user.service().is_some_and(|service| self.is_among(rules_of(service)))
+            || user.node_name().is_some_and(|node| self.is_for_node(node, state))
+            || (user.proxy_node().is_some() && self.is_among(PROXY))
+            || state.ledger().grants.rules(user, scope).any(|rule| rule.allows(self))
     }
 
     /// As [`Self::check`] for `subject`, on the question of a server that `subject` has called.
-    pub fn review(&self, caller: &Identity, subject: Option<Identity>) -> Result<(), ApiError> {
+    pub fn review(&self, caller: &Identity, subject: Option<Identity>, state: &State) -> Result<(), ApiError> {
         if subject.is_some() && !caller.is_administrator() && caller.server_name().is_none() {
             let why = format!("User {:?} cannot ask about others", caller.user());
             return Err(ApiError::forbidden("users", "", why));
         }
-        self.check(subject.as_ref().unwrap_or(caller))
+        self.check(subject.as_ref().unwrap_or(caller), state)
     }
 
-    fn is_for_node(&self, node: &str) -> bool {
-        self.is_among(&[RECORD_EVENTS])
+    fn is_for_node(&self, node: &str, state: &State) -> bool {
+        self.is_among(&[RECORD_EVENTS, (READ, SERVICES, "")])
             || (self.name == node && self.is_among(OWN_NODE))
             || (self.node == node && self.is_among(OWN_PODS))
+            || node::is_needed_on(node, self, state)
     }
 
     fn is_among(&self, rules: &[Rule]) -> bool {
@@ -131,7 +180,7 @@ mod tests {
     use super::*;
 
     fn may(caller: &Identity, verb: &str, resource: &str, subresource: &str, name: &str, node: &str) -> bool {
-        Access { verb, resource, subresource, namespace: "", name, node }.check(caller).is_ok()
+        Access { verb, resource, subresource, namespace: "", name, node }.check(caller, &State::new(0)).is_ok()
     }
 
     #[test]
@@ -157,7 +206,7 @@ mod tests {
     #[test]
     fn a_proxy_reads_the_network_and_a_kubelet_does_not() {
         let (proxy, kubelet) = (Identity::proxy("a"), Identity::node("a"));
-        for resource in [NODES, SERVICES, ENDPOINT_SLICES] {
+        for resource in [NODES, ENDPOINT_SLICES] {
             assert!(may(&proxy, "watch", resource, "", "", "") && !may(&kubelet, "watch", resource, "", "", ""));
             assert!(!may(&proxy, "patch", resource, "", "a", ""));
         }
@@ -168,9 +217,9 @@ mod tests {
     fn only_servers_ask_about_others() {
         let (access, stranger) =
             (Access { verb: "get", resource: PODS, ..Access::default() }, Identity::new("someone", &[]));
-        assert!(access.review(&Identity::node("a"), Some(Service::Gateway.identity())).is_ok());
-        assert!(access.review(&Identity::administrator(), Some(stranger.clone())).is_err());
-        assert!(access.review(&stranger, Some(Service::Gateway.identity())).is_err());
+        assert!(access.review(&Identity::node("a"), Some(Service::Gateway.identity()), &State::new(0)).is_ok());
+        assert!(access.review(&Identity::administrator(), Some(stranger.clone()), &State::new(0)).is_err());
+        assert!(access.review(&stranger, Some(Service::Gateway.identity()), &State::new(0)).is_err());
     }
 
     #[test]
@@ -178,7 +227,7 @@ mod tests {
         let access =
             Access { verb: "get", resource: PODS, subresource: "log", namespace: "default", name: "web", node: "" };
         assert_eq!(
-            access.check(&Identity::new("someone", &[])).unwrap_err().message,
+            access.check(&Identity::new("someone", &[]), &State::new(0)).unwrap_err().message,
             r#"pods "web" is forbidden: User "someone" cannot get resource "pods/log" in API group "" in the namespace "default""#
         );
     }

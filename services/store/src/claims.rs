@@ -13,7 +13,9 @@ use muster_objects::network::{DEFAULT_SERVICE_RANGE, Ipv4Net, Span, parse_range}
 use muster_objects::well_known::{NODES, SERVICES};
 use serde_json::Value;
 
+use crate::access::grants::Grants;
 use crate::record::{Record, items, text};
+use crate::tokens::Keyring;
 use crate::write::Accounts;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -73,7 +75,7 @@ pub fn port_number(value: &Value) -> Option<u32> {
     value.as_u64()?.try_into().ok()
 }
 
-/// Who holds what, and how much of each quota is used.
+/// Who holds what, how much of each quota is used, and who has which rights.
 #[derive(Default)]
 pub struct Ledger {
     numbers: BTreeMap<(Pool, u32), Key>,
@@ -82,11 +84,15 @@ pub struct Ledger {
     /// By their first address, with their last.
     pod_ranges: BTreeMap<(IpAddr, Key), IpAddr>,
     pub accounts: Accounts,
+    pub grants: Grants,
+    pub keyring: Keyring,
 }
 
 impl Ledger {
     pub fn replace(&mut self, old: Option<&Record>, new: Option<&Record>) {
         self.accounts.replace(old, new);
+        self.grants.replace(old, new);
+        self.keyring.replace(old, new);
         if old.map(|old| &old.claims) == new.map(|new| &new.claims) {
             return;
         }

@@ -9,6 +9,7 @@
 //! `replica` decides whether this process runs the writer, or feeds its state from the process that does.
 
 mod access;
+mod audit;
 mod backend;
 mod backup;
 mod claims;
@@ -25,6 +26,7 @@ mod state;
 mod tenure;
 #[cfg(test)]
 mod testing;
+mod tokens;
 mod watch;
 mod write;
 mod writer;
@@ -39,6 +41,7 @@ use muster_proto::v1::store_service_server::StoreServiceServer;
 use muster_rpc::files::DirectoryLock;
 use muster_rpc::{Server, ServiceFlags};
 
+use crate::audit::Audit;
 use crate::backend::Backend;
 use crate::backend::etcd::Etcd;
 pub use crate::backend::etcd::EtcdFlags;
@@ -60,6 +63,9 @@ pub struct Args {
     /// Where other replicas on the same etcd reach this one [default: the address that it listens on]
     #[arg(long, value_name = "HOST:PORT", value_parser = muster_rpc::flags::host_and_port)]
     advertise_address: Option<String>,
+    /// Add a JSON line to this file for each write, with who asked and how it ended
+    #[arg(long, value_name = "FILE")]
+    audit_log_path: Option<PathBuf>,
     #[command(flatten)]
     policy: Policy,
 }
@@ -67,6 +73,8 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let (credentials, server) = args.service.open()?;
     let seat = Seat::new(credentials, args.advertise_address.unwrap_or(server.address()?.to_string()));
+    let api = StoreApi::new(seat.clone()).audited(Audit::new(args.audit_log_path));
+    let server = server.with(StoreServiceServer::new(api));
     match &args.data_dir {
         Some(folder) => {
             let _lock = DirectoryLock::take(folder)?;
@@ -84,7 +92,6 @@ async fn serve(server: Server, seat: Arc<Seat>, backend: impl Backend, policy: P
         () = seat.opened() => {}
     }
     server
-        .with(StoreServiceServer::new(StoreApi::new(seat.clone())))
         .with(BackupServiceServer::new(BackupApi::new(seat.clone())))
         .with(ReplicaServiceServer::new(ReplicaApi::new(seat)))
         .run_with(replica)

@@ -4,11 +4,17 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
+use jiff::Timestamp;
+use muster_objects::well_known::SERVICE_ACCOUNTS;
 use muster_objects::{ApiError, Reason};
 use muster_proto::MAX_BATCH_WRITES;
 use muster_proto::v1::store_service_client::StoreServiceClient;
 use muster_proto::v1::store_service_server::StoreService;
 use muster_proto::v1::write::Operation;
+use muster_proto::v1::{
+    AuthenticateRequest, AuthenticateResponse, CreateTokenRequest, CreateTokenResponse, ReviewRequest, ReviewResponse,
+    Target,
+};
 use muster_proto::v1::{
     AuthorizeRequest, AuthorizeResponse, BatchRequest, BatchResponse, CreateRequest, CreateResponse, DeleteRequest,
     DeleteResponse, GetRequest, GetResponse, LeadRequest, LeadResponse, ListRequest, ListResponse, Object, Outcome,
@@ -22,13 +28,14 @@ use tonic::transport::Channel;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::Span;
 
-use crate::access::Access;
-use crate::replica::{Route, Seat, forwarded, relayed, until_broken};
-use crate::state::{Filter, Start};
+use crate::access::{Access, TOKEN_REVIEWS, review};
+use crate::audit::Audit;
+use crate::replica::{Reign, Route, Seat, forwarded, relayed, until_broken};
+use crate::state::{Filter, Start, State};
 use crate::tenure::Tenure;
-use crate::watch;
 use crate::write::{Address, Part};
 use crate::writer::{Answer, Call};
+use crate::{tokens, watch};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -37,11 +44,23 @@ const MAX_ANSWER_BYTES: usize = 8 * 1024 * 1024;
 
 pub struct StoreApi {
     seat: Arc<Seat>,
+    audit: Audit,
 }
 
 impl StoreApi {
     pub fn new(seat: Arc<Seat>) -> Self {
-        Self { seat }
+        Self { seat, audit: Audit::default() }
+    }
+
+    pub fn audited(self, audit: Audit) -> Self {
+        Self { audit, ..self }
+    }
+
+    async fn submit(&self, reign: &Reign, call: Call) -> Result<Vec<Answer>, Status> {
+        let pending = self.audit.begin(&call.caller, &call.writes);
+        let answers = reign.submit(call).await;
+        pending.end(&answers);
+        answers.map_err(to_status)
     }
 
     fn opened<T>(&self, request: Request<T>) -> Result<(Identity, T), Status> {
@@ -72,15 +91,16 @@ impl StoreApi {
         let (caller, request) = self.opened(request)?;
         let write = Write { operation: Some(operation(request)), traceparent: trace::current() };
         let call = Call { caller, writes: vec![write], fence: None, wants_objects: true };
-        let answer = reign.submit(call).await.map_err(to_status)?.pop();
+        let answer = self.submit(&reign, call).await?.pop();
         Ok(response(answer.map(|answer| answer.result).transpose().map_err(to_status)?).into())
     }
 
     fn read_one(&self, caller: &Identity, request: GetRequest) -> Result<Object, ApiError> {
         let address = Address::parse(request.target)?;
         let part = Part::parse(address.kind, request.subresource)?;
-        let found = self.seat.state.lock().get(address.kind, &address.key).cloned();
-        let record = address.authorized(caller, "get", part.name(), found)?;
+        let state = self.seat.state.lock();
+        let found = state.get(address.kind, &address.key).cloned();
+        let record = address.authorized(caller, &state, "get", part.name(), found)?;
         part.view(&record)
     }
 }
@@ -90,6 +110,7 @@ fn client(writer: &Channel) -> StoreServiceClient<Channel> {
 }
 
 fn authorized_filter(
+    state: &State,
     caller: &Identity,
     verb: &str,
     collection: Option<muster_proto::v1::Collection>,
@@ -97,7 +118,7 @@ fn authorized_filter(
     let filter = Filter::parse(collection)?;
     let (name, node) = (filter.name().unwrap_or_default(), filter.node().unwrap_or_default());
     Access { verb, resource: filter.kind.resource, subresource: "", namespace: &filter.namespace, name, node }
-        .check(caller)?;
+        .check(caller, state)?;
     Ok(filter)
 }
 
@@ -152,7 +173,7 @@ impl StoreService for StoreApi {
             return Err(to_status(ApiError::new(Reason::RequestEntityTooLarge, message)));
         }
         let _until_answered: Vec<_> = writes.iter_mut().filter_map(continue_trace).collect();
-        let answers = reign.submit(Call { caller, writes, fence, wants_objects: false }).await.map_err(to_status)?;
+        let answers = self.submit(&reign, Call { caller, writes, fence, wants_objects: false }).await?;
         Ok(BatchResponse { outcomes: answers.into_iter().map(outcome).collect() }.into())
     }
 
@@ -163,13 +184,15 @@ impl StoreService for StoreApi {
 
     async fn list(&self, request: Request<ListRequest>) -> Reply<ListResponse> {
         let (caller, request) = self.caught_up(request).await?;
-        let filter = authorized_filter(&caller, "list", request.collection).map_err(to_status)?;
+        let filter =
+            authorized_filter(&self.seat.state.lock(), &caller, "list", request.collection).map_err(to_status)?;
         Ok(self.seat.state.lock().list(&filter, request.limit, &request.continue_token).map_err(to_status)?.into())
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
         let (caller, request) = self.caught_up(request).await?;
-        let filter = authorized_filter(&caller, "watch", request.collection).map_err(to_status)?;
+        let filter =
+            authorized_filter(&self.seat.state.lock(), &caller, "watch", request.collection).map_err(to_status)?;
         let start = match request.after_version {
             _ if request.send_initial => Start::Snapshot,
             0 => Start::Now,
@@ -208,11 +231,34 @@ impl StoreService for StoreApi {
     }
 
     async fn authorize(&self, request: Request<AuthorizeRequest>) -> Reply<AuthorizeResponse> {
-        let (caller, AuthorizeRequest { verb, target, subresource, subject }) = self.opened(request)?;
+        let (caller, AuthorizeRequest { verb, target, subresource, subject }) = self.caught_up(request).await?;
         let target = target.ok_or_else(|| to_status(ApiError::bad_request("target is required")))?;
         let (resource, namespace, name) = (&target.resource, &target.namespace, &target.name);
         let access = Access { verb: &verb, resource, subresource: &subresource, namespace, name, node: "" };
-        access.review(&caller, subject.map(Identity::from)).map_err(to_status)?;
+        access.review(&caller, subject.map(Identity::from), &self.seat.state.lock()).map_err(to_status)?;
         Ok(AuthorizeResponse {}.into())
+    }
+
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
+        let (caller, request) = self.caught_up(request).await?;
+        let account = Target::new(SERVICE_ACCOUNTS, &request.namespace, &request.service_account);
+        let issued = tokens::issue(&self.seat.state.lock(), &caller, request, Timestamp::now());
+        self.audit.token(&caller, &account, issued.as_ref().err());
+        Ok(issued.map_err(to_status)?.into())
+    }
+
+    async fn authenticate(&self, request: Request<AuthenticateRequest>) -> Reply<AuthenticateResponse> {
+        let (caller, AuthenticateRequest { token }) = self.caught_up(request).await?;
+        let state = self.seat.state.lock();
+        let access = Access { verb: "create", resource: TOKEN_REVIEWS, ..Access::default() };
+        access.check(&caller, &state).map_err(to_status)?;
+        let (user, _) = tokens::authenticate(&state, &token, &[], Timestamp::now()).map_err(to_status)?;
+        Ok(AuthenticateResponse { user: Some(user) }.into())
+    }
+
+    async fn review(&self, request: Request<ReviewRequest>) -> Reply<ReviewResponse> {
+        let (caller, request) = self.caught_up(request).await?;
+        let review = review::answer(&self.seat.state.lock(), &caller, &request, Timestamp::now()).map_err(to_status)?;
+        Ok(ReviewResponse { json: review.to_string().into() }.into())
     }
 }

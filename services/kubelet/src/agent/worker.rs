@@ -141,7 +141,9 @@ impl Worker {
             };
             let pod = match parsed.take() {
                 Some((version, pod)) if version == wanted.version => pod,
-                _ => serde_json::from_slice(&wanted.json).context("cannot read the pod")?,
+                _ => crate::pod::token_volume::left_out(
+                    serde_json::from_slice(&wanted.json).context("cannot read the pod")?,
+                ),
             };
             if let Some(next) = self.pass(&pod, &wanted).await? {
                 return Ok(next);

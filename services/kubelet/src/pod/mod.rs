@@ -10,6 +10,7 @@ pub mod plan;
 pub mod probe;
 pub mod spec;
 pub mod status;
+pub mod token_volume;
 pub mod unsupported;
 
 #[cfg(test)]

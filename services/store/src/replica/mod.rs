@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep};
 use self::post::Post;
 use self::reign::LOOK_PERIOD;
 use self::seat::Role;
-pub use self::seat::{Route, Seat, forwarded, relayed, until_broken};
+pub use self::seat::{Reign, Route, Seat, forwarded, relayed, until_broken};
 pub use self::service::ReplicaApi;
 use crate::backend::{Backend, Head, Refused, reign_of};
 use crate::journal::layout::{self, EMPTY};

@@ -134,6 +134,7 @@ impl<B: Backend> Replica<B> {
 }
 
 async fn write(seat: &Seat, mut writer: Writer<impl Backend>) -> anyhow::Result<()> {
+    writer.keep_access(seat.authority.clone());
     loop {
         let failure = match writer.prepare().await {
             Ok(()) => None,

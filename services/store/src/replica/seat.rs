@@ -32,6 +32,8 @@ const FORWARDED: &str = "muster-forwarded";
 pub struct Seat {
     pub state: SharedState,
     pub address: String,
+    /// The certificate of the cluster's authority, as PEM.
+    pub(super) authority: Arc<str>,
     pub shedding: Shedding,
     pub(super) peers: Arc<Peers>,
     /// The highest that this replica has seen, or has tried to start.
@@ -135,6 +137,7 @@ impl Seat {
         Arc::new(Self {
             state: SharedState::new(State::new(0)),
             address,
+            authority: credentials.authority().clone(),
             shedding: Shedding::default(),
             peers: Arc::new(Peers::new(credentials)),
             epoch: AtomicU64::new(0),

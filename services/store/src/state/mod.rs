@@ -104,6 +104,10 @@ impl State {
         self.tables.get(kind.resource)?.get(key)
     }
 
+    pub fn on_node<'a>(&'a self, resource: &str, node: &str) -> impl Iterator<Item = &'a Arc<Record>> + use<'a> {
+        self.tables.get(resource).map(|table| table.on_node(node)).into_iter().flatten()
+    }
+
     /// The objects that pass, in order, after a key.
     pub fn select<'a>(
         &'a self,

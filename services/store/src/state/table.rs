@@ -27,6 +27,10 @@ impl Table {
         self.objects.values()
     }
 
+    pub fn on_node<'a>(&'a self, node: &str) -> impl Iterator<Item = &'a Arc<Record>> + use<'a> {
+        self.by_node.get(node).into_iter().flat_map(Objects::values)
+    }
+
     pub fn put(&mut self, record: Arc<Record>) {
         if let Some(old) = self.objects.insert(record.key.clone(), record.clone())
             && old.node() != record.node()

@@ -51,13 +51,14 @@ impl Address {
     pub fn authorized(
         &self,
         caller: &Identity,
+        state: &crate::state::State,
         verb: &str,
         subresource: &str,
         found: Option<Arc<Record>>,
     ) -> Result<Arc<Record>, ApiError> {
         // A kubelet must be able to learn that its pod is gone, and then nothing is left to say whose it was.
         let node = found.as_ref().map_or(caller.node_name(), |record| record.node()).unwrap_or_default();
-        Access { node, ..self.access(verb, subresource) }.check(caller)?;
+        Access { node, ..self.access(verb, subresource) }.check(caller, state)?;
         found.ok_or_else(|| ApiError::not_found(self.kind.resource, &self.key.name))
     }
 }

@@ -21,7 +21,7 @@ impl Context<'_> {
         let metadata = &object["metadata"];
         let namespace = namespace_for(kind, &request.namespace, text(&metadata["namespace"]))?;
         let address = Address { kind, key: self.key_for(kind, namespace, metadata) };
-        address.access("create", "").check(self.caller)?;
+        address.access("create", "").check(self.caller, self.state)?;
         if !metadata["resourceVersion"].is_null() {
             return Err(ApiError::bad_request("metadata.resourceVersion must not be set on an object to be created"));
         }
@@ -36,6 +36,7 @@ impl Context<'_> {
         set(metadata, "creationTimestamp", time::format(self.now));
         set(metadata, "generation", kind.has_generation.then_some(1));
         if kind.resource == PODS {
+            self.give_account(&address.key, &mut object)?;
             muster_kinds::tolerate_trouble(&mut object, self.policy.toleration_seconds());
             muster_kinds::fill_from_limit_ranges(&mut object, &self.limit_ranges(&address)?);
         }

@@ -10,6 +10,7 @@ mod create;
 mod decode;
 mod delete;
 mod duplicates;
+mod escalation;
 mod limits;
 mod narrow;
 #[cfg(test)]
@@ -17,6 +18,7 @@ mod network_tests;
 mod ownership;
 mod part;
 mod patch;
+mod pod_account;
 mod quota;
 #[cfg(test)]
 mod quota_tests;
@@ -112,6 +114,7 @@ impl Context<'_> {
             Operation::SetOwner(request) => self.set_owner(request),
         }?;
         restrict::check(self.caller, &draft)?;
+        self.check_escalation(&draft)?;
         cover::guard(self.caller, &mut draft, is_document)?;
         self.check_limit_ranges(&draft)?;
         self.allocate(&mut draft)?;
@@ -140,7 +143,7 @@ impl Context<'_> {
 
     /// The stored object, if there is one and the caller may do this to it.
     fn existing(&self, address: &Address, verb: &str, subresource: &str) -> Result<Arc<Record>, ApiError> {
-        address.authorized(self.caller, verb, subresource, self.get(address.kind, &address.key).cloned())
+        address.authorized(self.caller, self.state, verb, subresource, self.get(address.kind, &address.key).cloned())
     }
 
     fn conclude(&self, draft: Draft, max_bytes: usize, traceparent: Option<Arc<str>>) -> Result<Decision, ApiError> {

@@ -2,8 +2,10 @@
 
 mod restore;
 mod system;
+mod upkeep;
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -14,6 +16,7 @@ use tokio::sync::{mpsc, oneshot};
 
 pub use self::restore::Contents;
 use self::restore::Restore;
+use crate::access::upkeep::Due;
 use crate::backend::Backend;
 use crate::journal::{Failure, Journal, RETRY};
 use crate::leaders::Leaders;
@@ -78,6 +81,7 @@ pub struct Writer<B> {
     /// Decided on top of what is staged, so they stand or fall with its commit.
     decided: Vec<(Reply, Vec<Answer>)>,
     random: fastrand::Rng,
+    upkeep: Option<(Arc<str>, Due)>,
 }
 
 impl<B: Backend> Writer<B> {
@@ -94,6 +98,7 @@ impl<B: Backend> Writer<B> {
             staged: Staged::default(),
             decided: Vec::new(),
             random: fastrand::Rng::new(),
+            upkeep: None,
         };
         (writer, Writes { system, users, restores })
     }
@@ -113,6 +118,7 @@ impl<B: Backend> Writer<B> {
                 self.settle().await?;
             }
             self.restore_api_service().await?;
+            self.do_upkeep().await?;
             if self.journal.is_in_doubt() {
                 continue;
             }
@@ -216,6 +222,7 @@ impl<B: Backend> Writer<B> {
                 {
                     return Ok(Err(error));
                 }
+                self.upkeep.iter_mut().for_each(|(_, due)| due.note(&change.after));
                 self.staged.push(change);
             }
             if !call.wants_objects {

@@ -46,7 +46,8 @@ impl<B: Backend> Writer<B> {
         self.create_system_objects().await.map_err(|error| match error.downcast_ref::<ApiError>() {
             Some(cause) if cause.is_transient() => Failure::Unavailable(cause.clone()),
             _ => Failure::Fatal(error),
-        })
+        })?;
+        self.do_upkeep().await.map_err(Failure::Fatal)
     }
 
     /// As in Kubernetes it can be deleted, so that `kubectl delete services --all` succeeds, and comes straight back.
@@ -78,7 +79,7 @@ impl<B: Backend> Writer<B> {
     }
 
     /// The inner error is a failed commit or a refusal. To find an object there already is neither.
-    async fn write_own(&mut self, writes: Vec<Write>) -> Result<Result<(), ApiError>> {
+    pub(super) async fn write_own(&mut self, writes: Vec<Write>) -> Result<Result<(), ApiError>> {
         let (reply, answers) = oneshot::channel();
         let call = Call { caller: Identity::administrator(), writes, fence: None, wants_objects: false };
         self.round((call, reply)).await?;
