@@ -76,7 +76,7 @@ async fn goes_back_in_time(setup: Setup) {
     let resumed = async { store.watch(request).await?.next().await.unwrap() };
     assert_eq!(resumed.await.unwrap_err().reason, Reason::Expired);
     let restored = cluster.items("configmaps").await;
-    assert!(restored.len() == 6 && restored.iter().all(|object| version(object) > last));
+    assert!(restored.len() == 7 && restored.iter().all(|object| version(object) > last));
     assert_eq!((name(&restored[0]), &restored[0]["data"]["value"]), ("changed", &json!("before")));
 
     // The kubelet and the controllers have listed again.

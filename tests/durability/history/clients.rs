@@ -150,7 +150,8 @@ impl Recorder {
 }
 
 fn collection() -> Option<Collection> {
-    Some(Collection { namespace: NAMESPACE.into(), ..Collection::all(RESOURCE) })
+    let field_selector = "metadata.name!=kube-root-ca.crt".into();
+    Some(Collection { namespace: NAMESPACE.into(), field_selector, ..Collection::all(RESOURCE) })
 }
 
 fn target(key: Key) -> Target {
