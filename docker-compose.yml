@@ -122,6 +122,7 @@ services:
       - --credentials=/pki
       - --renew-from=node-controller:7000
       - --etcd=http://etcd:2379
+      - --encryption-key-file=/pki/secrets.key
     networks: [cluster, etcd]
     # It alone is on both networks, and must not be a way from one to the other.
     sysctls: {net.ipv4.ip_forward: 0}

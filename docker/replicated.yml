@@ -17,6 +17,7 @@ x-confined: &confined
 x-health: &health {interval: 5s, timeout: 10s, retries: 3, start_period: 2m}
 
 x-addresses:
+  - &key --encryption-key-file=secrets.key
   - &stores --store=${MUSTER_SUBNET:-10.213.1}.21:7001,${MUSTER_SUBNET:-10.213.1}.22:7001,${MUSTER_SUBNET:-10.213.1}.23:7001
   - &renewal --renew-from=${MUSTER_SUBNET:-10.213.1}.21:7003,${MUSTER_SUBNET:-10.213.1}.22:7003,${MUSTER_SUBNET:-10.213.1}.23:7003
   - &members --etcd=http://${MUSTER_SUBNET:-10.213.1}.221:2379,http://${MUSTER_SUBNET:-10.213.1}.222:2379,http://${MUSTER_SUBNET:-10.213.1}.223:2379
@@ -144,7 +145,7 @@ services:
   store-1:
     <<: [*store, *on-1]
     build: {context: .., target: store}
-    command: ["--listen=${MUSTER_SUBNET:-10.213.1}.21:7001", --credentials=., *renewal, *members]
+    command: ["--listen=${MUSTER_SUBNET:-10.213.1}.21:7001", --credentials=., *renewal, *members, *key]
   gateway-1: {<<: [*gateway, *on-1], build: {context: .., target: gateway}}
   node-controller-1: {<<: [*node-controller, *on-1], build: {context: .., target: node-controller}}
   replication-controller-1: {<<: [*replication-controller, *on-1], build: {context: .., target: replication-controller}}
@@ -169,7 +170,7 @@ services:
     volumes: ["etcd-2:/data"]
   store-2:
     <<: [*store, *on-2]
-    command: ["--listen=${MUSTER_SUBNET:-10.213.1}.22:7001", --credentials=., *renewal, *members]
+    command: ["--listen=${MUSTER_SUBNET:-10.213.1}.22:7001", --credentials=., *renewal, *members, *key]
   gateway-2: {<<: [*gateway, *on-2]}
   node-controller-2: {<<: [*node-controller, *on-2]}
   replication-controller-2: {<<: [*replication-controller, *on-2]}
@@ -194,7 +195,7 @@ services:
     volumes: ["etcd-3:/data"]
   store-3:
     <<: [*store, *on-3]
-    command: ["--listen=${MUSTER_SUBNET:-10.213.1}.23:7001", --credentials=., *renewal, *members]
+    command: ["--listen=${MUSTER_SUBNET:-10.213.1}.23:7001", --credentials=., *renewal, *members, *key]
   gateway-3: {<<: [*gateway, *on-3]}
   node-controller-3: {<<: [*node-controller, *on-3]}
   replication-controller-3: {<<: [*replication-controller, *on-3]}

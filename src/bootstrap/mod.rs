@@ -13,6 +13,7 @@ use muster_objects::names::check_dns_label;
 use muster_objects::network::{DEFAULT_SERVICE_RANGE, Ipv4Net, parse_range};
 use muster_rpc::credentials::Pems;
 use muster_rpc::{Authority, Certificate, Credentials, Identity, Service, files};
+use muster_store::ENCRYPTION_KEY_FILE;
 
 /// The nodes use it within seconds, and each start makes another.
 const TOKEN_LIFETIME: Duration = Duration::from_secs(15 * 60);
@@ -62,11 +63,16 @@ fn bootstrap(args: &Args, now: SystemTime) -> Result<()> {
 
     let ca_dir = args.pki_dir.join("ca");
     let issuer = Issuer::open(&ca_dir, now)?;
+    let key_file = muster_store::provide_encryption_key(&ca_dir)?;
+    let encryption_key = fs::read(&key_file).with_context(|| format!("cannot read {}", key_file.display()))?;
     for service in Service::ALL {
         let folder = args.pki_dir.join(service.name());
         let replicas: Vec<_> = args.machines.iter().map(|machine| folder.join(machine)).collect();
         for own in if replicas.is_empty() { std::slice::from_ref(&folder) } else { &replicas } {
             issuer.provide(own, &service.identity(), &hosts(*service, args.service_cluster_ip_range))?;
+            if *service == Service::Store {
+                files::replace_durably(&own.join(ENCRYPTION_KEY_FILE), &encryption_key)?;
+            }
             services.take_with_contents(own)?;
         }
         services.take(&folder)?;

@@ -71,6 +71,9 @@ fn each_machines_replica_has_a_key_of_its_own() {
     bootstrap(&args, SystemTime::now()).unwrap();
     let [a, b] = ["store/a", "store/b"].map(|folder| Pems::load(&args.pki_dir.join(folder)).unwrap());
     assert!(a.ca == b.ca && a.key != b.key);
+    let key_in = |folder| fs::read(args.pki_dir.join(folder).join(ENCRYPTION_KEY_FILE)).ok();
+    assert!(key_in("ca").is_some() && key_in("store/a") == key_in("ca") && key_in("store/b") == key_in("ca"));
+    assert_eq!(key_in("gateway/a"), None);
     assert!(machine_name("../a").is_err());
 }
 

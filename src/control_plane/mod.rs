@@ -86,6 +86,7 @@ impl ControlPlane {
         }
 
         let mut issuer = Issuer::open(&home.dir, flags.lifetime)?;
+        store.flag("--encryption-key-file", muster_store::provide_encryption_key(&ca_dir(&home.dir))?);
         let mut own = vec![api.ip().to_string(), dialled(places.api).ip().to_string()];
         own.dedup();
         own.retain(|address| *address != ANY_LOOPBACK_PORT.ip().to_string());

@@ -5,5 +5,6 @@
 mod backup;
 mod disk;
 mod history;
+mod secrets;
 #[path = "../support/mod.rs"]
 mod support;

@@ -43,6 +43,8 @@ use muster_rpc::{Server, ServiceFlags};
 
 use crate::audit::Audit;
 use crate::backend::Backend;
+pub use crate::backend::encrypted::{ENCRYPTION_KEY_FILE, provide_encryption_key};
+use crate::backend::encrypted::{Encrypted, Key};
 use crate::backend::etcd::Etcd;
 pub use crate::backend::etcd::EtcdFlags;
 use crate::backend::file::DataFile;
@@ -60,6 +62,9 @@ pub struct Args {
     data_dir: Option<PathBuf>,
     #[command(flatten)]
     etcd: EtcdFlags,
+    /// Encrypt stored Secrets with the key in this file: 32 bytes in base64, the same for every replica
+    #[arg(long, value_name = "FILE")]
+    encryption_key_file: Option<PathBuf>,
     /// Where other replicas on the same etcd reach this one [default: the address that it listens on]
     #[arg(long, value_name = "HOST:PORT", value_parser = muster_rpc::flags::host_and_port)]
     advertise_address: Option<String>,
@@ -75,12 +80,16 @@ pub async fn run(args: Args) -> Result<()> {
     let seat = Seat::new(credentials, args.advertise_address.unwrap_or(server.address()?.to_string()));
     let api = StoreApi::new(seat.clone()).audited(Audit::new(args.audit_log_path));
     let server = server.with(StoreServiceServer::new(api));
+    let key = args.encryption_key_file.as_deref().map(Key::load).transpose()?;
+    if key.is_none() {
+        tracing::warn!("Secrets are stored unencrypted, since there is no --encryption-key-file");
+    }
     match &args.data_dir {
         Some(folder) => {
             let _lock = DirectoryLock::take(folder)?;
-            serve(server, seat, DataFile::new(folder), args.policy).await
+            serve(server, seat, Encrypted::new(DataFile::new(folder), key), args.policy).await
         }
-        None => serve(server, seat, Etcd::connect(&args.etcd).await?, args.policy).await,
+        None => serve(server, seat, Encrypted::new(Etcd::connect(&args.etcd).await?, key), args.policy).await,
     }
 }
 

@@ -1,5 +1,6 @@
 //! Durable storage: a flat map of objects, and a head that guards every commit.
 
+pub mod encrypted;
 pub mod etcd;
 pub mod file;
 #[cfg(test)]

@@ -11,6 +11,7 @@ use anyhow::anyhow;
 use muster_objects::ApiError;
 use tokio::time::{Instant, sleep};
 
+use crate::backend::encrypted::WrongKey;
 use crate::backend::{Backend, Entry, Head, Refused};
 use crate::lease::Lease;
 use crate::record::Change;
@@ -32,6 +33,9 @@ pub enum Failure {
 
 impl Failure {
     pub fn unreadable(backend: &impl Backend, error: &anyhow::Error) -> Self {
+        if error.is::<WrongKey>() {
+            return Self::Fatal(anyhow!("cannot open {}: {error}", backend.describe()));
+        }
         Self::Unavailable(ApiError::unavailable(format_args!("cannot read {}: {error:#}", backend.describe())))
     }
 
