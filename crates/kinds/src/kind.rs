@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use muster_objects::{Cause, names};
 use serde_json::Value;
 
+use crate::custom::ScalePaths;
 use crate::field::{self, Field};
 use crate::json::Edit;
 use crate::{Column, metadata};
@@ -24,7 +25,7 @@ pub struct Kind {
     pub namespaced: bool,
     /// Whether it has a status subresource.
     pub has_status: bool,
-    /// Whether it has a scale subresource, over `spec.replicas` and `status.replicas`.
+    /// Whether it has a scale subresource, over [`Self::replica_paths`].
     pub has_scale: bool,
     /// Whether the store raises `metadata.generation` when anything outside metadata and status changes.
     pub has_generation: bool,
@@ -78,10 +79,30 @@ pub(crate) trait Rules: Sync {
         String::new()
     }
 
+    fn scale_paths(&self) -> Option<&ScalePaths> {
+        None
+    }
+
+    fn is_custom(&self) -> bool {
+        false
+    }
+
     fn cells(&self, object: &Value, now: Timestamp) -> Vec<Value>;
 }
 
 impl Kind {
+    /// Whether a CustomResourceDefinition adds it. Its schema and columns are then in a [`crate::custom::Version`].
+    pub fn is_custom(&self) -> bool {
+        self.rules.is_custom()
+    }
+
+    /// Where an object says how many replicas it wants, and how many it has.
+    pub fn replica_paths(&self) -> [&str; 2] {
+        self.rules
+            .scale_paths()
+            .map_or([".spec.replicas", ".status.replicas"], |paths| [&paths.wanted, &paths.observed])
+    }
+
     /// Fills in a new object's defaults and first status, validates it and returns warnings.
     ///
     /// The object must already conform to its schema, and have its name and namespace.

@@ -3,6 +3,8 @@
 //! A kind is one module and one line in [`all`]. Routing, storage and watches are generic over the registry.
 
 mod config_map;
+pub mod custom;
+mod definition;
 mod deployment;
 mod endpoint_slice;
 mod endpoints;
@@ -24,14 +26,15 @@ mod replication_controller;
 mod resource_quota;
 mod secret;
 mod service;
-mod storage;
 mod service_account;
 mod signing_key;
+mod storage;
 mod stored_only;
 mod table;
 mod unheeded;
 mod workload;
 
+pub use definition::{Names, settle_definition};
 pub use kind::{Kind, SelectableField};
 pub use limit_range::{fill_from_limit_ranges, limit_range_violations};
 pub use pod::tolerate_trouble;
@@ -61,6 +64,7 @@ pub fn all() -> &'static [Kind] {
         deployment::KIND,
         replica_set::KIND,
         storage::class::KIND,
+        definition::KIND,
         endpoint_slice::KIND,
         lease::KIND,
         stored_only::autoscaler::KIND,

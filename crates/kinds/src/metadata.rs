@@ -34,7 +34,9 @@ pub fn validate(kind: &Kind, object: &Value, old: Option<&Value>, at: &Field) {
     check_labels(&meta.labels, &at.child("labels"));
     check_annotations(&meta.annotations, &at.child("annotations"));
     check_owners(list_of(&meta.owner_references), &at.child("ownerReferences"));
-    check_finalizers(list_of(&meta.finalizers), old, &at.child("finalizers"));
+    let (finalizers, at) = (list_of(&meta.finalizers), at.child("finalizers"));
+    // Operators often give their own kinds' finalizers no domain, which Kubernetes allows there.
+    if kind.is_custom() { check_finalizer_set(finalizers, old, &at) } else { check_finalizers(finalizers, old, &at) }
 }
 
 pub fn check_labels(labels: &TextMap, at: &Field) {
@@ -77,10 +79,12 @@ fn check_owners(owners: &[OwnerReference], at: &Field) {
 }
 
 pub fn check_finalizers(finalizers: &[String], old: Option<&Value>, at: &Field) {
-    for (finalizer, entry) in at.each(finalizers) {
-        at.spelled(finalizer, names::check_qualified_name);
-        entry.spelled(finalizer, check_finalizer_domain);
-    }
+    at.each(finalizers).for_each(|(finalizer, at)| at.spelled(finalizer, check_finalizer_domain));
+    check_finalizer_set(finalizers, old, at);
+}
+
+fn check_finalizer_set(finalizers: &[String], old: Option<&Value>, at: &Field) {
+    finalizers.iter().for_each(|finalizer| at.spelled(finalizer, names::check_qualified_name));
     let has = |name| finalizers.iter().any(|finalizer| finalizer == name);
     if has(ORPHAN_FINALIZER) && has(FOREGROUND_FINALIZER) {
         at.invalid(finalizers, format_args!("{ORPHAN_FINALIZER} and {FOREGROUND_FINALIZER} exclude each other"));

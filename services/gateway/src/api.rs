@@ -19,14 +19,16 @@ use tracing::{Instrument, Span};
 use crate::authenticate::{Tokens, impersonated};
 use crate::body::RequestBody;
 use crate::catalog::{Part, Verb};
+use crate::definitions::Definitions;
+use crate::describe::describe;
 use crate::negotiate::Form;
 use crate::query::Query;
 use crate::render::Renderer;
 use crate::reply::{self, Response};
 use crate::reviews::Question;
-use crate::route::{self, Address, Document, Route};
+use crate::route::{self, Address, Route};
 use crate::tunnel::Tunnels;
-use crate::{body, delete, discovery, list, logs, openapi, watch, write};
+use crate::{body, delete, list, logs, watch, write};
 
 /// For an answer, or the start of a stream. It is kube-apiserver's, which clients expect.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -40,6 +42,7 @@ pub struct Api {
     bodies: body::Budget,
     tunnels: Tunnels,
     tokens: Tokens,
+    definitions: Definitions,
     /// Anyone may ask for readiness, so only one such question at a time reaches the store.
     readiness_turn: Mutex<()>,
 }
@@ -68,6 +71,7 @@ impl Api {
             bodies: body::Budget::default(),
             tunnels: Tunnels::default(),
             tokens: Tokens::default(),
+            definitions: Definitions::default(),
             readiness_turn: Mutex::new(()),
         }
     }
@@ -119,10 +123,12 @@ impl Api {
             let store = self.store.on_behalf_of(caller.clone());
             return question.answer(&store, header(&head.headers, CONTENT_TYPE), body).await;
         }
+        let route = if route.is_some() { route } else { self.definitions.route(&self.store, head.uri.path()).await? };
         match route {
             Some(Route::Objects(address)) => self.objects(caller, address, head, body).await,
             Some(Route::Document(document)) if matches!(head.method, Method::GET | Method::HEAD) => {
-                describe(&document, head).ok_or_else(no_such_route)
+                let (accept, query) = (header(&head.headers, ACCEPT), Query::parse(head.uri.query()));
+                describe(&document, accept, &query, &self.definitions, &self.store).await?.ok_or_else(no_such_route)
             }
             Some(_) => Err(method_not_allowed(&head.method)),
             None => Err(no_such_route()),
@@ -148,7 +154,7 @@ impl Api {
         let form = Form::negotiate(header(&head.headers, ACCEPT), verb, address.part, &query)?;
         let call = Call {
             store: self.store.on_behalf_of(caller.asking_to(&verb.name())),
-            renderer: Renderer::new(address.kind, form),
+            renderer: Renderer::of(&address, form),
             content_type: header(&head.headers, CONTENT_TYPE),
             address,
             query,
@@ -180,20 +186,6 @@ impl Api {
             Ok(answer) if !answer.as_ref().is_err_and(ApiError::is_transient) => reply::text(StatusCode::OK, "ok"),
             _ => reply::text(StatusCode::SERVICE_UNAVAILABLE, "the store does not answer"),
         }
-    }
-}
-
-fn describe(document: &Document, head: &Parts) -> Option<Response> {
-    let json = |value: serde_json::Value| reply::json(StatusCode::OK, value.to_string());
-    match document {
-        Document::Version => Some(json(discovery::version())),
-        Document::CoreVersions => Some(json(discovery::core_versions())),
-        Document::Groups => Some(json(discovery::groups())),
-        Document::Group(name) => discovery::group(name).map(json),
-        Document::Resources(api_version) => discovery::resources(api_version).map(json),
-        Document::OpenApiV2 => Some(openapi::version_2(header(&head.headers, ACCEPT))),
-        Document::OpenApiIndex => Some(json(openapi::index())),
-        Document::OpenApi(api_version) => openapi::document(api_version, Query::parse(head.uri.query()).get("hash")),
     }
 }
 
@@ -261,7 +253,7 @@ mod tests {
         let api = cut_off().await;
         let cases = [
             (Request::get("/api/v1/gadgets"), 404),
-            (Request::get("/apis/example.com/v1"), 404),
+            (Request::get("/apis/gadgets/v1"), 404),
             (Request::post("/version"), 405),
             (Request::delete("/api/v1/namespaces"), 405),
             (Request::get("/api/v1/nodes").header(ACCEPT, "text/html"), 406),

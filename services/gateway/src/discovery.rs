@@ -1,10 +1,36 @@
 //! The documents from which clients learn the server's version, groups and resources.
 
+use std::cmp::Reverse;
+
 use muster_kinds::Kind;
 use muster_objects::well_known::KUBERNETES_VERSION;
 use serde_json::{Value, json};
 
 use crate::catalog::{self, Verb, split_api_version};
+use crate::definitions::Catalog;
+
+/// The form that describes every resource in one answer.
+pub const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
+
+struct Resource {
+    own: Endpoint,
+    singular: &'static str,
+    namespaced: bool,
+    short_names: Value,
+    categories: Value,
+    parts: Vec<Endpoint>,
+}
+
+/// A resource or a part of one, with the type of what it reads and writes.
+struct Endpoint {
+    name: &'static str,
+    api_version: &'static str,
+    kind: &'static str,
+    verbs: &'static [Verb],
+}
+
+/// A group's API versions, the preferred one first, each with its resources.
+type Versions = Vec<(&'static str, Vec<Resource>)>;
 
 pub fn version() -> Value {
     let mut numbers = KUBERNETES_VERSION.trim_start_matches('v').split('.');
@@ -22,59 +48,149 @@ pub fn version() -> Value {
 }
 
 pub fn core_versions() -> Value {
-    let versions: Vec<_> = catalog::api_versions().into_iter().filter(|each| !each.contains('/')).collect();
-    json!({"kind": "APIVersions", "versions": versions, "serverAddressByClientCIDRs": []})
+    json!({"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": []})
 }
 
-pub fn groups() -> Value {
-    let mut names: Vec<_> = catalog::api_versions().into_iter().map(|each| split_api_version(each).0).collect();
-    names.dedup();
-    let groups: Vec<_> = names.into_iter().filter(|name| !name.is_empty()).filter_map(group).collect();
-    json!({"apiVersion": "v1", "kind": "APIGroupList", "groups": groups})
+pub fn groups(catalog: &Catalog) -> Value {
+    let named = by_group(catalog).into_iter().filter(|(name, _)| !name.is_empty());
+    json!({"apiVersion": "v1", "kind": "APIGroupList", "groups": named.map(describe_group).collect::<Value>()})
 }
 
-pub fn group(name: &str) -> Option<Value> {
-    let describe = |api_version| match split_api_version(api_version) {
-        (group, version) if group == name => Some(json!({"groupVersion": api_version, "version": version})),
-        _ => None,
-    };
-    let versions: Vec<_> = catalog::api_versions().into_iter().filter_map(describe).collect();
-    let preferred = versions.last()?;
-    Some(
-        json!({"apiVersion": "v1", "kind": "APIGroup", "name": name, "preferredVersion": preferred, "versions": versions}),
-    )
+pub fn group(catalog: &Catalog, name: &str) -> Option<Value> {
+    by_group(catalog).into_iter().find(|(each, _)| *each == name).map(describe_group)
 }
 
-pub fn resources(api_version: &str) -> Option<Value> {
-    let resources: Vec<_> = catalog::kinds(api_version).flat_map(entries).collect();
+fn describe_group((name, versions): (&str, Versions)) -> Value {
+    let describe = |(api_version, _): &(&str, _)| json!({"groupVersion": api_version, "version": split_api_version(api_version).1});
+    let versions = Vec::from_iter(versions.iter().map(describe));
+    json!({"apiVersion": "v1", "kind": "APIGroup", "name": name, "preferredVersion": versions.first(), "versions": versions})
+}
+
+pub fn resources(catalog: &Catalog, api_version: &str) -> Option<Value> {
+    let resources =
+        Vec::from_iter(all(catalog).filter(|it| it.own.api_version == api_version).flat_map(Resource::entries));
     let list =
         json!({"apiVersion": "v1", "kind": "APIResourceList", "groupVersion": api_version, "resources": resources});
     (!resources.is_empty()).then_some(list)
 }
 
-/// A resource's own entry, and one for each of its parts.
-fn entries(kind: &'static Kind) -> impl Iterator<Item = Value> {
-    let entry = move |name: &str, kind_name: &str, verbs: &[Verb]| {
-        let verbs: Vec<_> = verbs.iter().map(|verb| verb.name()).collect();
-        json!({"name": name, "singularName": "", "namespaced": kind.namespaced, "kind": kind_name, "verbs": verbs})
+/// The core group, or all the others.
+pub fn aggregated(catalog: &Catalog, core: bool) -> Value {
+    let version = |(api_version, resources): (&str, Vec<Resource>)| {
+        let resources = Value::from_iter(resources.into_iter().map(Resource::aggregated));
+        json!({"version": split_api_version(api_version).1, "resources": resources, "freshness": "Current"})
     };
-    let mut own = entry(kind.plural, kind.kind, catalog::verbs(kind));
-    own["singularName"] = kind.singular.into();
-    for (member, names) in [("shortNames", kind.short_names), ("categories", kind.categories)] {
-        if !names.is_empty() {
-            own[member] = names.into();
+    let group = |(name, versions): (&str, Versions)| json!({"metadata": {"name": name}, "versions": Value::from_iter(versions.into_iter().map(version))});
+    let items = Value::from_iter(by_group(catalog).into_iter().filter(|(name, _)| name.is_empty() == core).map(group));
+    json!({"apiVersion": "apidiscovery.k8s.io/v2", "kind": "APIGroupDiscoveryList", "metadata": {}, "items": items})
+}
+
+/// The built-in ones come first, since clients give a name that two resources have to the earlier.
+fn all(catalog: &Catalog) -> impl Iterator<Item = Resource> {
+    let custom = catalog.served().map(|custom| Resource {
+        short_names: json!(custom.defined.definition.short_names),
+        categories: json!(custom.defined.definition.categories),
+        ..Resource::of(custom.version.kind())
+    });
+    muster_kinds::all().iter().map(Resource::of).chain(custom)
+}
+
+fn by_group(catalog: &Catalog) -> Vec<(&'static str, Versions)> {
+    fn slot<'a, T: Default>(list: &'a mut Vec<(&'static str, T)>, name: &'static str) -> Option<&'a mut T> {
+        if !list.iter().any(|(each, _)| *each == name) {
+            list.push((name, T::default()));
+        }
+        list.iter_mut().find(|(each, _)| *each == name).map(|(_, found)| found)
+    }
+    let mut groups = Vec::<(_, Versions)>::new();
+    for resource in all(catalog) {
+        let api_version = resource.own.api_version;
+        if let Some(resources) =
+            slot(&mut groups, split_api_version(api_version).0).and_then(|it| slot(it, api_version))
+        {
+            resources.push(resource);
         }
     }
-    let parts = catalog::parts(kind).map(move |part| {
-        let (api_version, kind_name) = part.object_type(kind);
-        let mut entry = entry(&format!("{}/{}", kind.plural, part.name()), kind_name, part.verbs());
-        if api_version != kind.api_version {
-            let (group, version) = split_api_version(api_version);
-            (entry["group"], entry["version"]) = (group.into(), version.into());
+    for (_, versions) in &mut groups {
+        versions.sort_by_key(|(api_version, _)| (Reverse(rank(split_api_version(api_version).1)), *api_version));
+    }
+    groups
+}
+
+/// A stable version outranks a beta, and that an alpha. Then the higher numbers win. Other names have no rank.
+fn rank(version: &str) -> Option<(u8, u64, u64)> {
+    let numbers = version.strip_prefix('v')?;
+    let unstable =
+        [(1, "beta"), (0, "alpha")].into_iter().find_map(|(level, word)| Some((level, numbers.split_once(word)?)));
+    let (level, (major, minor)) = unstable.unwrap_or((2, (numbers, "0")));
+    Some((level, major.parse().ok()?, minor.parse().ok()?))
+}
+
+impl Resource {
+    fn of(kind: &'static Kind) -> Self {
+        let parts = catalog::parts(kind).map(|part| {
+            let (api_version, kind) = part.object_type(kind);
+            Endpoint { name: part.name(), api_version, kind, verbs: part.verbs() }
+        });
+        Self {
+            own: Endpoint {
+                name: kind.plural,
+                api_version: kind.api_version,
+                kind: kind.kind,
+                verbs: catalog::verbs(kind),
+            },
+            singular: kind.singular,
+            namespaced: kind.namespaced,
+            short_names: kind.short_names.into(),
+            categories: kind.categories.into(),
+            parts: parts.collect(),
+        }
+    }
+
+    /// Its own entry, and one for each of its parts.
+    fn entries(self) -> Vec<Value> {
+        let entry = |name: &str, of: &Endpoint| json!({"name": name, "singularName": "", "namespaced": self.namespaced, "kind": of.kind, "verbs": of.verbs()});
+        let mut own = self.with_aliases(entry(self.own.name, &self.own));
+        own["singularName"] = self.singular.into();
+        let parts = self.parts.iter().map(|part| {
+            let mut entry = entry(&format!("{}/{}", self.own.name, part.name), part);
+            if part.api_version != self.own.api_version {
+                let (group, version) = split_api_version(part.api_version);
+                (entry["group"], entry["version"]) = (group.into(), version.into());
+            }
+            entry
+        });
+        std::iter::once(own).chain(parts).collect()
+    }
+
+    fn aggregated(self) -> Value {
+        let part = |part: &Endpoint| json!({"subresource": part.name, "responseKind": part.object_type(), "verbs": part.verbs()});
+        self.with_aliases(json!({
+            "resource": self.own.name, "singularResource": self.singular, "responseKind": self.own.object_type(),
+            "scope": if self.namespaced { "Namespaced" } else { "Cluster" }, "verbs": self.own.verbs(),
+            "subresources": Value::from_iter(self.parts.iter().map(part)),
+        }))
+    }
+
+    fn with_aliases(&self, mut entry: Value) -> Value {
+        for (member, names) in [("shortNames", &self.short_names), ("categories", &self.categories)] {
+            if names.get(0).is_some() {
+                entry[member] = names.clone();
+            }
         }
         entry
-    });
-    std::iter::once(own).chain(parts)
+    }
+}
+
+impl Endpoint {
+    fn verbs(&self) -> Value {
+        self.verbs.iter().map(|verb| verb.name()).collect()
+    }
+
+    fn object_type(&self) -> Value {
+        let (group, version) = split_api_version(self.api_version);
+        json!({"group": group, "version": version, "kind": self.kind})
+    }
 }
 
 #[cfg(test)]
@@ -82,7 +198,7 @@ mod tests {
     use super::*;
 
     fn entry(name: &str) -> Value {
-        let list = resources("v1").unwrap();
+        let list = resources(&Catalog::default(), "v1").unwrap();
         list["resources"].as_array().unwrap().iter().find(|entry| entry["name"] == name).unwrap().clone()
     }
 
@@ -110,6 +226,13 @@ mod tests {
 
     #[test]
     fn what_is_not_served_is_not_described() {
-        assert_eq!((resources("v2"), group("example.com")), (None, None));
+        let catalog = Catalog::default();
+        assert_eq!((resources(&catalog, "v2"), group(&catalog, "example.com")), (None, None));
+    }
+
+    #[test]
+    fn versions_are_ranked_as_in_kubernetes() {
+        let ranks = ["v10", "v2", "v1", "v11beta2", "v10beta3", "v3beta1", "v12alpha1", "v11alpha2", "other"].map(rank);
+        assert!(ranks.is_sorted_by(|one, next| one > next));
     }
 }

@@ -1,5 +1,6 @@
 //! Writes stored objects in the form that a client asked for: whole, as bare metadata, or as rows of a table.
 
+use std::borrow::Cow;
 use std::io::Write;
 
 use bytes::Bytes;
@@ -11,14 +12,18 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use crate::catalog::Part;
+use crate::definitions::Custom;
 use crate::negotiate::{Form, RowObject};
+use crate::route::Address;
 
 const META_VERSION: &str = "meta.k8s.io/v1";
 const METADATA_KIND: &str = "PartialObjectMetadata";
 const LIST_END: &[u8] = b"]}";
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Renderer {
+    custom: Option<Custom>,
     kind: &'static Kind,
     form: Form,
 }
@@ -32,12 +37,32 @@ pub struct List {
 
 impl Renderer {
     pub fn new(kind: &'static Kind, form: Form) -> Self {
-        Self { kind, form }
+        Self { custom: None, kind, form }
     }
 
-    pub fn object(self, object: &Object) -> Result<Bytes, ApiError> {
+    pub fn of(address: &Address, form: Form) -> Self {
+        let custom = address.custom.clone().filter(|_| address.part != Some(Part::Scale));
+        Self { custom, ..Self::new(address.kind, form) }
+    }
+
+    fn present<'a>(&self, json: &'a [u8]) -> Result<Cow<'a, [u8]>, ApiError> {
+        match &self.custom {
+            Some(custom) if self.form != Form::Metadata => custom.present(json),
+            _ => Ok(json.into()),
+        }
+    }
+
+    fn cells(&self, json: &[u8]) -> Vec<Value> {
+        let now = Timestamp::now();
+        self.custom.as_ref().map_or_else(|| self.kind.cells(json, now), |custom| custom.version.cells(json, now))
+    }
+
+    pub fn object(&self, object: &Object) -> Result<Bytes, ApiError> {
         match self.form {
-            Form::Object => Ok(object.json.clone()),
+            Form::Object => Ok(match self.present(&object.json)? {
+                Cow::Borrowed(_) => object.json.clone(),
+                Cow::Owned(json) => json.into(),
+            }),
             Form::Metadata => {
                 let mut text = Vec::new();
                 write_metadata(&mut text, &object.json).map(|()| text.into())
@@ -49,24 +74,32 @@ impl Renderer {
         }
     }
 
-    pub fn list(self, version: u64, continue_token: &str) -> List {
+    pub fn list(&self, version: u64, continue_token: &str) -> List {
         let mut metadata = json!({"resourceVersion": version.to_string()});
         if !continue_token.is_empty() {
             metadata["continue"] = continue_token.into();
         }
         let (api_version, kind) = self.object_type();
-        let head = match self.form {
-            Form::Table(_) => {
-                let columns = json!(self.kind.columns);
+        let head = match (self.form, &self.custom) {
+            (Form::Table(_), custom) => {
+                let columns =
+                    custom.as_ref().map_or_else(|| json!(self.kind.columns), |custom| custom.version.columns());
                 format!(r#""kind":"Table","metadata":{metadata},"columnDefinitions":{columns},"rows":["#)
+            }
+            (Form::Object, Some(custom)) => {
+                format!(r#""kind":{},"metadata":{metadata},"items":["#, json!(custom.version.list_kind))
             }
             _ => format!(r#""kind":"{kind}List","metadata":{metadata},"items":["#),
         };
-        List { renderer: self, text: format!(r#"{{"apiVersion":"{api_version}",{head}"#).into(), is_empty: true }
+        List {
+            renderer: self.clone(),
+            text: format!(r#"{{"apiVersion":"{api_version}",{head}"#).into(),
+            is_empty: true,
+        }
     }
 
     /// The object of a `BOOKMARK` event, which has nothing but metadata.
-    pub fn bookmark(self, metadata: Value) -> Value {
+    pub fn bookmark(&self, metadata: Value) -> Value {
         let (api_version, kind) = self.object_type();
         let version = json!({"resourceVersion": metadata["resourceVersion"]});
         let object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata});
@@ -78,7 +111,7 @@ impl Renderer {
         }
     }
 
-    fn object_type(self) -> (&'static str, &'static str) {
+    fn object_type(&self) -> (&'static str, &'static str) {
         match self.form {
             Form::Object => (self.kind.api_version, self.kind.kind),
             Form::Metadata | Form::Table(_) => (META_VERSION, METADATA_KIND),
@@ -88,7 +121,7 @@ impl Renderer {
 
 impl List {
     pub fn push(&mut self, object: &[u8]) -> Result<(), ApiError> {
-        let text = &mut self.text;
+        let (text, object) = (&mut self.text, &*self.renderer.present(object)?);
         if !std::mem::take(&mut self.is_empty) {
             text.push(b',');
         }
@@ -97,7 +130,7 @@ impl List {
             Form::Metadata => write_metadata(text, object)?,
             Form::Table(carried) => {
                 text.extend_from_slice(br#"{"cells":"#);
-                write_json(text, &self.renderer.kind.cells(object, Timestamp::now()))?;
+                write_json(text, &self.renderer.cells(object))?;
                 text.extend_from_slice(br#","object":"#);
                 match carried {
                     RowObject::None => text.extend_from_slice(b"null"),

@@ -9,6 +9,7 @@ use muster_proto::v1::{Collection, Subresource, Target};
 use percent_encoding::percent_decode_str;
 
 use crate::catalog::{self, Part, Verb};
+use crate::definitions::{Catalog, Custom};
 use crate::query::Query;
 
 #[derive(Debug)]
@@ -37,6 +38,8 @@ pub enum Document {
 #[derive(Debug)]
 pub struct Address {
     pub kind: &'static Kind,
+    /// `None` for a built-in kind.
+    pub custom: Option<Custom>,
     /// Empty for a cluster-wide resource, and for a collection across namespaces.
     pub namespace: String,
     /// Empty for a collection.
@@ -46,7 +49,12 @@ pub struct Address {
     watch_prefix: bool,
 }
 
+/// It knows only the built-in kinds.
 pub fn parse(path: &str) -> Option<Route> {
+    parse_in(path, &Catalog::default())
+}
+
+pub fn parse_in(path: &str, catalog: &Catalog) -> Option<Route> {
     let decode = |segment| percent_decode_str(segment).decode_utf8().ok().filter(|text: &Cow<str>| !text.is_empty());
     let decoded: Vec<_> = path.trim_matches('/').split('/').map(decode).collect::<Option<_>>()?;
     let segments: Vec<&str> = decoded.iter().map(AsRef::as_ref).collect();
@@ -65,7 +73,7 @@ pub fn parse(path: &str) -> Option<Route> {
         },
         _ => match split_api_version(&segments)? {
             (api_version, []) => Document::Resources(api_version),
-            (api_version, rest) => return Address::parse(&api_version, rest).map(Route::Objects),
+            (api_version, rest) => return Address::parse(&api_version, rest, catalog).map(Route::Objects),
         },
     };
     Some(Route::Document(document))
@@ -85,14 +93,15 @@ pub fn prefix(api_version: &str) -> String {
 }
 
 impl Address {
-    fn parse(api_version: &str, segments: &[&str]) -> Option<Self> {
+    fn parse(api_version: &str, segments: &[&str], defined: &Catalog) -> Option<Self> {
         let unprefixed = segments.strip_prefix(&["watch"]);
         let (namespace, rest) = match unprefixed.unwrap_or(segments) {
             whole @ ([NAMESPACES, _] | [NAMESPACES, _, "status"]) => ("", whole),
             [NAMESPACES, namespace, rest @ ..] => (*namespace, rest),
             whole => ("", whole),
         };
-        let kind = catalog::find(api_version, rest.first()?)?;
+        let (built_in, custom) = (catalog::find(api_version, rest.first()?), defined.find(api_version, rest.first()?));
+        let kind = custom.as_ref().map(|custom| custom.version.kind()).or(built_in)?;
         let (name, part) = match rest[1..] {
             [] => ("", None),
             [name] => (name, None),
@@ -104,6 +113,7 @@ impl Address {
         let in_scope = if kind.namespaced { !namespace.is_empty() || name.is_empty() } else { namespace.is_empty() };
         in_scope.then(|| Self {
             kind,
+            custom,
             namespace: namespace.into(),
             name: name.into(),
             part,
@@ -130,8 +140,18 @@ impl Address {
         self.part.map_or(catalog::verbs(self.kind), Part::verbs).contains(&verb).then_some(verb)
     }
 
+    /// As the store takes it: with the version, if that is not the one in which a custom kind is stored.
+    pub fn resource(&self) -> String {
+        match &self.custom {
+            Some(custom) if custom.defined.definition.storage.name() != self.kind.version => {
+                format!("{}/{}", self.kind.resource, self.kind.version)
+            }
+            _ => self.kind.resource.into(),
+        }
+    }
+
     pub fn target(&self) -> Target {
-        Target::new(self.kind.resource, &self.namespace, &self.name)
+        Target::new(&self.resource(), &self.namespace, &self.name)
     }
 
     pub fn subresource(&self) -> Subresource {
@@ -150,7 +170,7 @@ impl Address {
             field_selector = format!("metadata.name={name},{field_selector}");
         }
         Collection {
-            resource: self.kind.resource.into(),
+            resource: self.resource(),
             namespace: self.namespace.clone(),
             label_selector: query.get("labelSelector").unwrap_or_default().into(),
             field_selector,

@@ -23,7 +23,7 @@ pub const PATCH_TYPES: [(&str, PatchType); 4] = [
 
 pub async fn create(call: Call<'_>) -> Result<Response, ApiError> {
     let request = CreateRequest {
-        resource: call.address.kind.resource.into(),
+        resource: call.address.resource(),
         namespace: call.address.namespace.clone(),
         options: Some(call.query.write_options("CreateOptions")?),
         json: body::to_json(call.content_type, call.body.clone()).await?,

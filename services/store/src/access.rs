@@ -17,8 +17,8 @@ use muster_kinds::SIGNING_KEY;
 use muster_objects::ApiError;
 use muster_objects::Key;
 use muster_objects::well_known::{
-    DEPLOYMENTS, ENDPOINT_SLICES, ENDPOINTS, EVENTS, LIMIT_RANGES, NODES, PODS, REPLICA_SETS, REPLICATION_CONTROLLERS,
-    RESOURCE_QUOTAS, SERVICES,
+    CUSTOM_RESOURCE_DEFINITIONS, DEPLOYMENTS, ENDPOINT_SLICES, ENDPOINTS, EVENTS, LIMIT_RANGES, NODES, PODS,
+    REPLICA_SETS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS, SERVICES,
 };
 use muster_objects::well_known::{NAMESPACES, SERVICE_ACCOUNTS};
 use muster_rpc::{Identity, Service};
@@ -54,8 +54,13 @@ const RECORD_EVENTS: Rule = (&["create", "patch"], EVENTS, "");
 fn rules_of(service: Service) -> &'static [Rule] {
     match service {
         Service::Store => &[],
-        // To find the kubelet that has a pod's logs, and to learn who is calling. All else it does as its caller.
-        Service::Gateway => &[(&["get"], PODS, ""), (&["get"], NODES, ""), (&["create"], TOKEN_REVIEWS, "")],
+        // To find the kubelet that has a pod's logs, to route, and to learn who is calling. All else it does as its caller.
+        Service::Gateway => &[
+            (&["get"], PODS, ""),
+            (&["get"], NODES, ""),
+            (READ, CUSTOM_RESOURCE_DEFINITIONS, ""),
+            (&["create"], TOKEN_REVIEWS, ""),
+        ],
         Service::NodeController => &[
             // It reserves a joining machine's name by creating its Node, and gives it back if the join fails.
             (&["get", "list", "watch", "create", "patch", "delete"], NODES, ""),

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use muster_kinds::Kind;
+use muster_kinds::custom::Definition;
+use muster_kinds::{Kind, Names};
+use muster_objects::well_known::CUSTOM_RESOURCE_DEFINITIONS;
 use muster_objects::{ApiError, Key, Labels};
 use muster_proto::v1::Object;
 use serde_json::Value;
@@ -26,6 +28,8 @@ pub struct Record {
     pub claims: Box<[Claim]>,
     /// In the order of the kind's selectable fields.
     fields: Box<[Box<str>]>,
+    /// Of a CustomResourceDefinition.
+    defined: Option<Box<(Names, Option<Definition>)>>,
 }
 
 impl Record {
@@ -64,7 +68,26 @@ impl Record {
             labels: labels.map(|(key, value)| (key.as_str(), text(value))).collect(),
             claims: claims_of(kind, object),
             fields: fields.collect(),
+            defined: (kind.resource == CUSTOM_RESOURCE_DEFINITIONS)
+                .then(|| Box::new((Names::held_by(object), Definition::read(object)))),
         }
+    }
+
+    /// The names that a CustomResourceDefinition holds.
+    pub fn names(&self) -> Option<&Names> {
+        Some(&self.defined.as_ref()?.0)
+    }
+
+    /// What an established CustomResourceDefinition defines.
+    pub fn definition(&self) -> Option<&Definition> {
+        self.defined.as_ref()?.1.as_ref()
+    }
+
+    /// The same bytes under another entry of their custom resource, whose subresources may differ.
+    pub fn as_kind(self: &Arc<Self>, kind: &'static Kind) -> Arc<Self> {
+        let describe =
+            |object| Arc::new(Self::describe(kind, self.key.clone(), self.version, self.json.clone(), &object));
+        (!std::ptr::eq(kind, self.kind)).then(|| self.parse().ok()).flatten().map_or_else(|| self.clone(), describe)
     }
 
     pub fn parse(&self) -> Result<Value, ApiError> {

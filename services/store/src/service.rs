@@ -96,11 +96,12 @@ impl StoreApi {
     }
 
     fn read_one(&self, caller: &Identity, request: GetRequest) -> Result<Object, ApiError> {
-        let address = Address::parse(request.target)?;
+        let address = Address::resolve(request.target, |resource| self.seat.state.lock().kind(resource))?;
         let part = Part::parse(address.kind, request.subresource)?;
         let state = self.seat.state.lock();
         let found = state.get(address.kind, &address.key).cloned();
         let record = address.authorized(caller, &state, "get", part.name(), found)?;
+        let record = if part == Part::Scale { record.as_kind(address.kind) } else { record };
         part.view(&record)
     }
 }
@@ -115,7 +116,7 @@ fn authorized_filter(
     verb: &str,
     collection: Option<muster_proto::v1::Collection>,
 ) -> Result<Filter, ApiError> {
-    let filter = Filter::parse(collection)?;
+    let filter = Filter::parse(collection, state)?;
     let (name, node) = (filter.name().unwrap_or_default(), filter.node().unwrap_or_default());
     Access { verb, resource: filter.kind.resource, subresource: "", namespace: &filter.namespace, name, node }
         .check(caller, state)?;

@@ -107,7 +107,8 @@ impl Core {
 
     pub fn watch(&mut self, user: &str, request: WatchRequest) -> Result<WatchId, ApiError> {
         let start = if request.send_initial { Start::Snapshot } else { Start::After(request.after_version) };
-        self.state.watch(user, Filter::parse(request.collection)?, start, Arc::default())
+        let filter = Filter::parse(request.collection, &self.state)?;
+        self.state.watch(user, filter, start, Arc::default())
     }
 
     pub fn drain(&mut self, id: WatchId) -> Result<WatchResponse, ApiError> {

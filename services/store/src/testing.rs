@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::claims::Ranges;
 use crate::policy::Policy;
 use crate::state::{Filter, State};
-use crate::write::{Context, Decision, Staged, kind_of};
+use crate::write::{Context, Decision, Staged};
 
 pub struct Bench {
     pub state: State,
@@ -80,7 +80,8 @@ impl Bench {
     }
 
     pub fn get(&self, target: &Target) -> Option<Value> {
-        let found = self.state.get(kind_of(&target.resource).unwrap(), &Key::new(&target.namespace, &target.name));
+        let found =
+            self.state.get(self.state.kind(&target.resource).unwrap(), &Key::new(&target.namespace, &target.name));
         found.map(|record| record.parse().unwrap())
     }
 }
@@ -130,11 +131,9 @@ pub fn delete(target: &Target, grace_period_seconds: Option<i64>) -> Write {
 
 pub fn pods(namespace: &str, labels: &str, fields: &str) -> Filter {
     let (resource, namespace) = ("pods".into(), namespace.into());
-    Filter::parse(Some(Collection {
-        resource,
-        namespace,
-        label_selector: labels.into(),
-        field_selector: fields.into(),
-    }))
+    Filter::parse(
+        Some(Collection { resource, namespace, label_selector: labels.into(), field_selector: fields.into() }),
+        &State::new(0),
+    )
     .unwrap()
 }

@@ -1,21 +1,25 @@
 //! Who owns whom and which namespaces are ending, and the plan for each object. It does no I/O.
 
+mod definitions;
+
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use muster_control::{Cache, Change, Index, Update, writes};
 use muster_objects::Key;
-use muster_objects::well_known::{NAMESPACES, PODS};
+use muster_objects::well_known::{CUSTOM_RESOURCE_DEFINITIONS, NAMESPACES, PODS};
 use muster_proto::v1::write::Operation;
 use muster_proto::v1::{DeleteRequest, Preconditions, Propagation, Target, Write};
 use serde_json::json;
 
+use self::definitions::Definitions;
 use super::horizon::Horizon;
 use super::object::{Cascade, KindId, Object, ObjectId, Owner};
 
 #[derive(Default)]
 struct Table {
+    resource: Arc<str>,
     objects: Cache<Object>,
     horizon: Horizon,
 }
@@ -36,20 +40,33 @@ pub struct Graph {
     dependents: Index<Box<str>, (Reverse<bool>, ObjectId)>,
     terminating: HashSet<Arc<str>>,
     namespaces: Option<KindId>,
+    definitions: Definitions,
 }
 
 impl Graph {
     pub fn new() -> Self {
+        let table = |resource: &str| Table { resource: resource.into(), ..Table::default() };
         Self {
-            tables: KindId::all().map(|kind| (kind, Table::default())).collect(),
+            tables: KindId::built_in().map(|(id, kind)| (id, table(kind.resource))).collect(),
             dependents: Index::default(),
             terminating: HashSet::new(),
-            namespaces: KindId::all().find(|id| id.kind().resource == NAMESPACES),
+            namespaces: KindId::of(NAMESPACES),
+            definitions: Definitions::new(KindId::of(CUSTOM_RESOURCE_DEFINITIONS)),
         }
     }
 
     pub fn versions(&self) -> impl Iterator<Item = (&str, Option<u64>)> {
-        self.tables.iter().map(|(id, table)| (id.kind().resource, table.objects.version()))
+        self.tables.values().map(|table| (&*table.resource, table.objects.version()))
+    }
+
+    /// The kinds to mirror, with their resources. They change with the definitions.
+    pub fn kinds(&self) -> impl Iterator<Item = (KindId, &str)> {
+        self.tables.iter().map(|(id, table)| (*id, &*table.resource))
+    }
+
+    /// `None` for a kind whose definition has gone.
+    pub fn resource(&self, kind: KindId) -> Option<&str> {
+        self.tables.get(&kind).map(|table| &*table.resource)
     }
 
     /// The mirrors that some plan waits for, each with the version that it is known to cover.
@@ -60,19 +77,23 @@ impl Graph {
     /// Takes the store's word that a mirror has missed nothing up to `version`.
     pub fn confirm(&mut self, kind: KindId, version: u64) -> Vec<ObjectId> {
         let mut woken = Vec::new();
-        self.table(kind).horizon.advance(version, &mut woken);
+        if let Some(table) = self.tables.get_mut(&kind) {
+            table.horizon.advance(version, &mut woken);
+        }
         woken
     }
 
     /// Gives the objects that need a plan.
-    pub fn update(&mut self, kind: KindId, update: Update<Object>) -> Vec<ObjectId> {
-        let objects = &mut self.table(kind).objects;
+    pub fn update(&mut self, kind: KindId, mut update: Update<Object>) -> Vec<ObjectId> {
+        self.definitions.resolve_all(&mut update);
+        let Some(Table { objects, .. }) = self.tables.get_mut(&kind) else { return Vec::new() };
         let (changes, version) = (objects.apply(update), objects.version().unwrap_or(0));
         let mut woken = self.confirm(kind, version);
         for Change { key, old, new } in changes {
             let (id, old, new) = ((kind, key), old.as_deref(), new.as_deref());
             self.follow_ownership(&id, old, new, &mut woken);
             self.follow_namespaces(&id, old, new, &mut woken);
+            self.follow_definitions(&id, old, new, &mut woken);
         }
         woken
     }
@@ -129,7 +150,7 @@ impl Graph {
         if self.terminating.insert(key.name.clone()) || old.is_some_and(|old| old.uid != namespace.uid) {
             let mut contents: Vec<_> = self.contents(&key.name).collect();
             // Pods go last, or their controllers would try to replace them.
-            contents.sort_by_key(|(kind, _)| kind.kind().resource == PODS);
+            contents.sort_by_key(|(kind, _)| self.resource(*kind) == Some(PODS));
             woken.extend(contents);
         }
         woken.push(id.clone());
@@ -140,14 +161,15 @@ impl Graph {
         if let Some(write) = self.finish_cascade(id, &object) {
             return vec![write];
         }
-        if !object.deleting && self.is_in_ending_namespace(id, &object) {
-            return vec![delete(id, Preconditions::uid(&object.uid), Propagation::Background)];
+        if !object.deleting && (self.is_in_ending_namespace(id, &object) || self.is_of_ending_kind(id, &object)) {
+            return vec![self.delete(id, Preconditions::uid(&object.uid), Propagation::Background)];
         }
         let mut writes = self.follow_owners(id, &object);
         // The store removes a namespace only if it really is empty. Whatever is left wakes this again when it goes.
         if Some(id.0) == self.namespaces && object.deleting && self.contents(&id.1.name).next().is_none() {
-            writes.push(delete(id, Preconditions::uid(&object.uid), Propagation::Unspecified));
+            writes.push(self.delete(id, Preconditions::uid(&object.uid), Propagation::Unspecified));
         }
+        writes.extend(self.plan_definition(id, &object));
         writes
     }
 
@@ -162,14 +184,14 @@ impl Graph {
         (lagging.count() == 0).then(|| {
             let finalizers: Vec<_> = owner.finalizers.iter().filter(|name| ***name != *cascade.finalizer()).collect();
             let patch = json!({"metadata": {"resourceVersion": owner.version.to_string(), "finalizers": finalizers}});
-            writes::merge_patch(target(id), &patch)
+            writes::merge_patch(self.target(id), &patch)
         })
     }
 
     /// The object may be newer than the mirror of namespaces, and live in a later namespace of the same name.
     fn is_in_ending_namespace(&mut self, id: &ObjectId, object: &Object) -> bool {
         self.terminating.contains(&id.1.namespace)
-            && self.namespaces.is_some_and(|kind| self.table(kind).horizon.covers(object.version, id))
+            && self.namespaces.is_some_and(|kind| self.covers(kind, object.version, id))
     }
 
     fn follow_owners(&mut self, id: &ObjectId, object: &Object) -> Vec<Write> {
@@ -184,7 +206,7 @@ impl Graph {
             // An orphan must never be seen with only the owners that would have it collected.
             leaving.sort_by_key(|(_, fate)| **fate == Fate::Ending(Cascade::Orphan));
             let release =
-                |(owner, _): (&Owner, _)| writes::release(target(id), Preconditions::uid(&object.uid), &owner.uid);
+                |(owner, _): (&Owner, _)| writes::release(self.target(id), Preconditions::uid(&object.uid), &owner.uid);
             return leaving.into_iter().map(release).collect();
         }
         if object.deleting {
@@ -197,14 +219,17 @@ impl Graph {
             && dependents().all(|dependent| dependent.cascade() != Some(Cascade::Foreground));
         // The version spares an object that has been given another owner, or been orphaned, since it was seen.
         let as_seen = Preconditions { uid: object.uid.to_string(), resource_version: object.version };
-        vec![delete(id, as_seen, if waits { Propagation::Foreground } else { Propagation::Unspecified })]
+        vec![self.delete(id, as_seen, if waits { Propagation::Foreground } else { Propagation::Unspecified })]
     }
 
     fn fate(&mut self, owner: &Owner, id: &ObjectId, dependent: &Object) -> Fate {
         if let Some(found) = self.get(&owner.id(&id.1)).filter(|found| found.uid == owner.uid) {
             return found.cascade().map_or(Fate::Present, Fate::Ending);
         }
-        if self.table(owner.kind).horizon.covers(dependent.version, id) { Fate::Gone } else { Fate::Unconfirmed }
+        // Which resource holds a custom kind is itself known only from a mirror.
+        let mirrors = self.definitions.kind.filter(|_| owner.kind.is_custom()).into_iter().chain([owner.kind]);
+        let lagging = mirrors.filter(|kind| !self.covers(*kind, dependent.version, id));
+        if lagging.count() == 0 { Fate::Gone } else { Fate::Unconfirmed }
     }
 
     fn contents<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = ObjectId> {
@@ -216,18 +241,19 @@ impl Graph {
         self.tables.get(kind)?.objects.get(key)
     }
 
-    fn table(&mut self, kind: KindId) -> &mut Table {
-        self.tables.entry(kind).or_default()
+    /// See [`Horizon::covers`]. A kind whose definition has gone has no objects left to miss.
+    fn covers(&mut self, kind: KindId, version: u64, waiter: &ObjectId) -> bool {
+        self.tables.get_mut(&kind).is_none_or(|table| table.horizon.covers(version, waiter))
     }
-}
 
-fn target((kind, key): &ObjectId) -> Target {
-    writes::target(kind.kind().resource, key)
-}
+    fn target(&self, (kind, key): &ObjectId) -> Target {
+        writes::target(self.resource(*kind).unwrap_or_default(), key)
+    }
 
-fn delete(id: &ObjectId, preconditions: Preconditions, propagation: Propagation) -> Write {
-    let (target, preconditions, propagation) = (Some(target(id)), Some(preconditions), propagation.into());
-    Operation::Delete(DeleteRequest { target, preconditions, propagation, ..DeleteRequest::default() }).into()
+    fn delete(&self, id: &ObjectId, preconditions: Preconditions, propagation: Propagation) -> Write {
+        let (target, preconditions, propagation) = (Some(self.target(id)), Some(preconditions), propagation.into());
+        Operation::Delete(DeleteRequest { target, preconditions, propagation, ..DeleteRequest::default() }).into()
+    }
 }
 
 #[cfg(test)]

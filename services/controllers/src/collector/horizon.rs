@@ -29,6 +29,10 @@ impl Horizon {
         }
     }
 
+    pub fn waiters(self) -> impl Iterator<Item = ObjectId> {
+        self.waiting.into_iter().map(|(_, waiter)| waiter)
+    }
+
     /// Its version, if anyone waits for a later one.
     pub fn holding_up(&self) -> Option<u64> {
         (!self.waiting.is_empty()).then_some(self.version)

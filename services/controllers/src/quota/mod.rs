@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use muster_control::Store;
-use muster_objects::ApiError;
 use muster_objects::well_known::RESOURCE_QUOTAS;
+use muster_objects::{ApiError, Reason};
 use muster_proto::v1::{Collection, ListRequest, WatchRequest};
 use muster_rpc::client::CALL_TIMEOUT;
 
@@ -50,16 +50,20 @@ async fn check(store: &Store, checked_until: u64) -> Result<u64, ApiError> {
 }
 
 async fn check_namespace(store: &Store, namespace: &str, mut recount: Recount, since: u64) -> Result<(), ApiError> {
-    let collection = |resource| Collection { namespace: namespace.into(), ..Collection::all(resource) };
+    let collection = |resource: &str| Collection { namespace: namespace.into(), ..Collection::all(resource) };
     let mut has_changed = recount.latest_version() > since;
     for resource in recount.resources() {
-        has_changed = has_changed || may_have_changed(store, collection(resource), since).await;
+        has_changed = has_changed || may_have_changed(store, collection(&resource), since).await;
     }
     if !has_changed {
         return Ok(());
     }
     for resource in recount.resources() {
-        read(store, collection(resource), |json| recount.add_object(resource, json)).await?;
+        match read(store, collection(&resource), |json| recount.add_object(&resource, json)).await {
+            // A quota may name a custom resource that nobody has defined.
+            Err(error) if error.reason != Reason::NotFound => return Err(error),
+            _ => {}
+        }
     }
     for outcome in store.try_writes(&recount.corrections()).await {
         match outcome.result {

@@ -35,7 +35,7 @@ impl StoredQuota {
 
 #[derive(Deserialize)]
 struct Object {
-    metadata: Meta,
+    metadata: NamedMeta,
 }
 
 #[derive(Default)]
@@ -54,15 +54,20 @@ impl Recount {
         self.quotas.iter().map(|(quota, _)| quota.metadata.meta.resource_version).max().unwrap_or(0)
     }
 
-    /// Those that the quotas count, and that a namespace can hold.
-    pub fn resources(&self) -> BTreeSet<&'static str> {
+    /// Those that the quotas count, and that a namespace may hold. One with a group may be a custom resource.
+    pub fn resources(&self) -> BTreeSet<String> {
         let named = self.quotas.iter().flat_map(|(quota, _)| quota.spec.resources());
-        named.filter_map(muster_kinds::by_resource).filter(|kind| kind.namespaced).map(|kind| kind.resource).collect()
+        let may_be_held =
+            |name: &&str| muster_kinds::by_resource(name).map_or(name.contains('.'), |kind| kind.namespaced);
+        named.filter(may_be_held).map(Into::into).collect()
     }
 
     pub fn add_object(&mut self, resource: &str, json: &[u8]) -> serde_json::Result<()> {
         let Object { metadata } = serde_json::from_slice(json)?;
-        let charge = Charge::of(resource, &metadata.uid, json)?;
+        if metadata.namespace.is_empty() {
+            return Ok(());
+        }
+        let charge = Charge::of(resource, &metadata.meta.uid, json)?;
         self.quotas.iter_mut().for_each(|(quota, tally)| tally.set(None, &quota.spec, &charge));
         Ok(())
     }
@@ -94,8 +99,8 @@ mod tests {
             let quota = json!({"metadata": metadata, "spec": {"hard": hard}, "status": status(pods)});
             recount.add_quota(serde_json::from_str(&quota.to_string()).unwrap());
         }
-        assert_eq!(recount.resources(), ["pods"].into());
-        recount.add_object("pods", br#"{"metadata": {"uid": "1"}}"#).unwrap();
+        assert!(recount.resources().contains("pods") && !recount.resources().contains("nodes"));
+        recount.add_object("pods", br#"{"metadata": {"namespace": "a", "uid": "1"}}"#).unwrap();
         let unchanged = Preconditions { uid: String::new(), resource_version: 7 };
         let correction = writes::set_status(Target::new(RESOURCE_QUOTAS, "a", "wrong"), unchanged, &status("1"), &[]);
         assert_eq!(recount.corrections(), [correction]);

@@ -97,7 +97,8 @@ impl<B: Backend> Encrypted<B> {
         let refuse = |why| anyhow!(WrongKey(format!("{why}. Nothing was changed")));
         match (value.strip_prefix(MARK), &self.key) {
             (Some(encrypted), Some(key)) => {
-                let why = || format!("{place} was encrypted with another key than {}, or is damaged", key.file.display());
+                let why =
+                    || format!("{place} was encrypted with another key than {}, or is damaged", key.file.display());
                 *value = key.decrypt(place, encrypted).ok_or_else(|| refuse(why()))?;
             }
             (Some(_), None) => {
@@ -105,7 +106,10 @@ impl<B: Backend> Encrypted<B> {
                 return Err(refuse(format!("{place} is encrypted: give --encryption-key-file, {usual}")));
             }
             (None, Some(_)) if !std::mem::replace(&mut self.has_warned, true) => {
-                tracing::warn!(first = place, "Secrets that were stored without a key stay unencrypted until they change");
+                tracing::warn!(
+                    first = place,
+                    "Secrets that were stored without a key stay unencrypted until they change"
+                );
             }
             (None, _) => {}
         }

@@ -54,7 +54,7 @@ impl Snapshot {
 impl State {
     /// Takes in an object as a back end keeps it.
     pub fn load(&mut self, key: &str, json: &[u8]) -> Result<()> {
-        match parse(key, json)? {
+        match self.parse(key, json)? {
             Some(record) => self.restore(record),
             None => drop(self.foreign.insert(key.into(), Bytes::copy_from_slice(json))),
         }
@@ -92,7 +92,7 @@ impl State {
         let StoredChange { object, version, removed, traceparent } = change;
         ensure!(version == self.version + 1, "version {version} does not follow version {}", self.version);
         let BackupObject { key, json } = object.unwrap_or_default();
-        if let Some(after) = parse(&key, &json)? {
+        if let Some(after) = self.parse(&key, &json)? {
             let (before, traceparent) = (self.get(after.kind, &after.key).cloned(), Some(traceparent));
             let traceparent = traceparent.filter(|parent| !parent.is_empty()).map(Arc::from);
             self.apply(Change { before, after, removed, traceparent });
@@ -133,13 +133,13 @@ impl State {
         self.proposal = proposal;
         let _ = self.moved.send(());
     }
-}
 
-/// `None` for a resource that this release does not know.
-fn parse(stored: &str, json: &[u8]) -> Result<Option<Arc<Record>>> {
-    let (resource, key) = split_key(stored)?;
-    let record = muster_kinds::by_resource(resource).map(|kind| Record::restore(kind, key, json).map(Arc::new));
-    record.transpose().with_context(|| format!("the object {stored:?} is damaged"))
+    /// `None` for a resource that this release does not know, or whose definition is not here.
+    fn parse(&self, stored: &str, json: &[u8]) -> Result<Option<Arc<Record>>> {
+        let (resource, key) = split_key(stored)?;
+        let record = self.kind(resource).ok().map(|kind| Record::restore(kind, key, json).map(Arc::new));
+        record.transpose().with_context(|| format!("the object {stored:?} is damaged"))
+    }
 }
 
 fn to_object(record: &Record) -> BackupObject {

@@ -1,11 +1,13 @@
 //! A checked request for some objects of one kind.
 
 use muster_kinds::Kind;
+use muster_kinds::custom::value_at;
 use muster_objects::{ApiError, Selector};
 use muster_proto::v1::Collection;
+use serde_json::Value;
 
+use super::State;
 use crate::record::{NAME_FIELD, NAMESPACE_FIELD, NODE_FIELD, Record};
-use crate::write::kind_of;
 
 pub struct Filter {
     pub kind: &'static Kind,
@@ -16,12 +18,15 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub fn parse(collection: Option<Collection>) -> Result<Self, ApiError> {
+    pub fn parse(collection: Option<Collection>, state: &State) -> Result<Self, ApiError> {
         let collection = collection.ok_or_else(|| ApiError::bad_request("collection is required"))?;
-        let kind = kind_of(&collection.resource)?;
+        let kind = state.kind(&collection.resource)?;
+        let custom = kind.is_custom().then(|| state.custom_version(&collection.resource)).transpose()?;
+        let custom = || custom.iter().flat_map(|version| &version.selectable_fields).map(String::as_str);
         let fields = Selector::parse_fields(&collection.field_selector)?;
+        let built_in = || kind.selectable_fields.iter().map(|field| field.name);
         let known =
-            || [NAME_FIELD, NAMESPACE_FIELD].into_iter().chain(kind.selectable_fields.iter().map(|field| field.name));
+            || custom().chain([NAME_FIELD, NAMESPACE_FIELD].into_iter().chain(built_in()).map(|name| -> &str { name }));
         if let Some(unknown) = fields.keys().find(|key| !known().any(|name| name == *key)) {
             let known = known().collect::<Vec<_>>().join(", ");
             return Err(ApiError::bad_request(format_args!(
@@ -39,8 +44,23 @@ impl Filter {
 
     pub fn matches(&self, record: &Record) -> bool {
         (self.namespace.is_empty() || *self.namespace == *record.key.namespace)
-            && self.fields.matches(|name| record.field(name))
             && self.labels.matches(|key| record.labels.get(key))
+            && self.matches_fields(record)
+    }
+
+    fn matches_fields(&self, record: &Record) -> bool {
+        if !self.kind.is_custom() || self.fields.keys().all(|name| record.field(name).is_some()) {
+            return self.fields.matches(|name| record.field(name));
+        }
+        // A definition can change its selectable fields, so records do not keep them.
+        let object = record.parse().unwrap_or_default();
+        let text = |name| match value_at(&object, name) {
+            Value::Null => String::new(),
+            Value::String(text) => text.clone(),
+            other => other.to_string(),
+        };
+        let values = Vec::from_iter(self.fields.keys().map(|name| (name, text(name))));
+        self.fields.matches(|wanted| values.iter().find(|(name, _)| *name == wanted).map(|(_, text)| text.as_str()))
     }
 
     /// The one name that can pass, if there is just one.
@@ -50,6 +70,6 @@ impl Filter {
 
     /// The one node whose pods can pass, if there is just one.
     pub fn node(&self) -> Option<&str> {
-        self.fields.pinned(NODE_FIELD).filter(|node| !node.is_empty())
+        self.fields.pinned(NODE_FIELD).filter(|node| !node.is_empty() && !self.kind.is_custom())
     }
 }

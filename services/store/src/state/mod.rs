@@ -3,6 +3,7 @@
 mod copy;
 mod filter;
 mod history;
+mod kinds;
 mod list;
 mod table;
 #[cfg(test)]
@@ -21,6 +22,7 @@ use tokio::sync::{Notify, watch};
 pub use self::copy::{Snapshot, split_key, stored_key};
 pub use self::filter::Filter;
 use self::history::History;
+pub use self::kinds::{split_version, version_in};
 use self::table::Table;
 use self::watchers::{Event, Watchers};
 pub use self::watchers::{Start, WatchId};
@@ -46,7 +48,8 @@ pub struct State {
     ledger: Ledger,
     history: History,
     watchers: Watchers,
-    /// The objects of resources that this release does not know, by their stored keys. A later one may have made them.
+    /// The objects of resources that this release does not know, by their stored keys. A later one may have made them,
+    /// or their definition is yet to be loaded.
     foreign: BTreeMap<String, Bytes>,
     /// The commit under way, kept only while there are followers.
     proposal: Option<Proposal>,
@@ -71,7 +74,10 @@ impl State {
 
     pub fn restore(&mut self, record: Arc<Record>) {
         self.ledger.replace(None, Some(&record));
-        self.tables.entry(record.kind.resource).or_default().put(record);
+        self.tables.entry(record.kind.resource).or_default().put(record.clone());
+        if let Some(definition) = record.definition() {
+            self.adopt(definition);
+        }
     }
 
     pub fn apply(&mut self, change: Change) {
@@ -83,6 +89,7 @@ impl State {
         }
         self.version = change.after.version;
         self.watchers.dispatch(&change);
+        self.follow_definition(&change);
         self.history.push(change);
         self.announce(None);
     }

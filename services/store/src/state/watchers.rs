@@ -63,6 +63,8 @@ struct Watcher {
     queue: VecDeque<Event>,
     /// Stays above the bound once the watcher is cut off.
     queued_bytes: usize,
+    /// Its custom kind has changed or gone. It ends once it has been sent all that it has.
+    is_ending: bool,
 }
 
 impl Watcher {
@@ -110,7 +112,7 @@ impl Watcher {
         if self.backlog.is_empty() {
             (self.backlog, self.snapshot) = (VecDeque::new(), None);
         }
-        if has_more {
+        if has_more || self.is_ending {
             self.wake.notify_one();
         }
         WatchResponse { events, resource_version, initial_incomplete: self.snapshot.is_some() }
@@ -178,7 +180,16 @@ impl Watchers {
         self.routes.entry(filter.kind.resource).or_default().edit(&filter, |ids| ids.push(id));
         self.all.insert(
             id,
-            Watcher { user: user.into(), filter, wake, backlog, snapshot, queue: VecDeque::new(), queued_bytes: 0 },
+            Watcher {
+                user: user.into(),
+                filter,
+                wake,
+                backlog,
+                snapshot,
+                queue: VecDeque::new(),
+                queued_bytes: 0,
+                is_ending: false,
+            },
         );
         Ok(id)
     }
@@ -198,6 +209,13 @@ impl Watchers {
         *self = Self { last_id: self.last_id, ..Self::default() };
     }
 
+    pub fn end(&mut self, resource: &str) {
+        for watcher in self.all.values_mut().filter(|watcher| watcher.filter.kind.resource == resource) {
+            watcher.is_ending = true;
+            watcher.wake.notify_one();
+        }
+    }
+
     pub fn dispatch(&mut self, change: &Change) {
         for id in self.routes.get(change.after.kind.resource).into_iter().flat_map(|routes| routes.concerned(change)) {
             if let Some(watcher) = self.all.get_mut(id) {
@@ -211,6 +229,14 @@ impl Watchers {
             None => Err(ApiError::new(Reason::Expired, "the store has restored or reloaded its objects")),
             Some(watcher) if watcher.is_cut_off() => {
                 Err(ApiError::new(Reason::Expired, "the watch fell too far behind"))
+            }
+            Some(watcher)
+                if watcher.is_ending
+                    && watcher.snapshot.is_none()
+                    && watcher.backlog.is_empty()
+                    && watcher.queue.is_empty() =>
+            {
+                Err(ApiError::unavailable("the resource's definition has changed, or is gone"))
             }
             Some(watcher) => Ok(watcher.drain(store_version)),
         }

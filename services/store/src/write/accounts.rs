@@ -97,7 +97,7 @@ impl Account {
 /// Reads every stored object that the quota is about.
 pub(super) fn count(state: &State, namespace: &str, quota: &Quota) -> Result<Tally, ApiError> {
     let mut tally = Tally::new(quota);
-    for kind in quota.resources().into_iter().filter_map(muster_kinds::by_resource) {
+    for kind in quota.resources().into_iter().filter_map(|resource| state.kind(resource).ok()) {
         for record in state.select(&Filter::namespace(kind, namespace), None) {
             tally.set(None, quota, &charge_of(record, false)?);
         }

@@ -15,16 +15,22 @@ pub struct Address {
     pub key: Key,
 }
 
+/// Of a built-in resource.
 pub fn kind_of(resource: &str) -> Result<&'static Kind, ApiError> {
-    muster_kinds::by_resource(resource).ok_or_else(|| {
-        let known = muster_kinds::all().iter().map(|kind| kind.resource).collect::<Vec<_>>().join(", ");
-        let reason = if resource.is_empty() { Reason::BadRequest } else { Reason::NotFound };
-        ApiError::new(reason, format_args!("the resource {resource:?} is none of {known}"))
-    })
+    muster_kinds::by_resource(resource)
+        .ok_or_else(|| ApiError::new(Reason::NotFound, format_args!("the resource {resource:?} is not built in")))
 }
 
 impl Address {
+    /// Of a built-in resource.
     pub fn parse(target: Option<Target>) -> Result<Self, ApiError> {
+        Self::resolve(target, kind_of)
+    }
+
+    pub fn resolve(
+        target: Option<Target>,
+        kind_of: impl FnOnce(&str) -> Result<&'static Kind, ApiError>,
+    ) -> Result<Self, ApiError> {
         let target = target.ok_or_else(|| ApiError::bad_request("target is required"))?;
         let kind = kind_of(&target.resource)?;
         if target.name.is_empty() {

@@ -8,6 +8,7 @@ use muster_schema::{Manager, Ownership};
 use serde_json::{Value, json};
 
 use super::ownership::{MANAGED_FIELDS, check_manager, put_entries, take_entries};
+use super::part::wanted_replicas;
 use super::{Address, Context, Draft, Part, decode, section};
 use crate::record::{Record, text, to_json};
 
@@ -61,7 +62,7 @@ impl Context<'_> {
         })??;
         section(&mut object, "metadata").remove("resourceVersion");
         let mut draft = self.create(CreateRequest {
-            resource: kind.resource.into(),
+            resource: self.resource_of(kind),
             namespace: key.namespace.to_string(),
             json: to_json(&object).into(),
             options: Some(options),
@@ -84,7 +85,10 @@ impl Context<'_> {
             // The replicas are owned in the object itself.
             let (mut document, replicas) = (part.document(&stored)?, configuration["spec"]["replicas"].clone());
             json_patch::merge(&mut document, &configuration);
-            configuration = if replicas.is_null() { json!({}) } else { json!({"spec": {"replicas": replicas}}) };
+            configuration = json!({});
+            if !replicas.is_null() {
+                *wanted_replicas(kind, &mut configuration) = replicas;
+            }
             scale = Some(document);
         }
         let mut ownership = before.clone();

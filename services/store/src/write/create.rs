@@ -15,9 +15,9 @@ const NAME_TRIES: usize = 8;
 
 impl Context<'_> {
     pub(super) fn create(&mut self, request: CreateRequest) -> Result<Draft, ApiError> {
-        let (kind, options) = (kind_of(&request.resource)?, request.options.unwrap_or_default());
+        let (kind, options) = (self.kind(&request.resource)?, request.options.unwrap_or_default());
         let mut object = decode::parse(&request.json)?;
-        let mut warnings = decode::conform(&mut object, kind.api_version, kind.kind, options.field_validation())?;
+        let mut warnings = self.conform(&mut object, kind, Part::Whole, options.field_validation())?;
         let metadata = &object["metadata"];
         let namespace = namespace_for(kind, &request.namespace, text(&metadata["namespace"]))?;
         let address = Address { kind, key: self.key_for(kind, namespace, metadata) };

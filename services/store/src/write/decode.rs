@@ -1,7 +1,8 @@
 //! From a caller's bytes to an object in canonical form.
 
-use muster_objects::ApiError;
+use muster_kinds::custom::Version;
 use muster_objects::error::shortened;
+use muster_objects::{ApiError, Cause};
 use muster_proto::v1::FieldValidation;
 use muster_schema::Schema;
 use serde_json::Value;
@@ -43,6 +44,27 @@ pub fn conform(
     kind: &str,
     validation: FieldValidation,
 ) -> Result<Vec<String>, ApiError> {
+    check_type(object, api_version, kind)?;
+    conform_part(object, schema(api_version, kind)?, kind, "", validation)
+}
+
+/// As [`conform`], with the schema's defaults filled in.
+pub fn conform_custom(
+    object: &mut Value,
+    version: &Version,
+    validation: FieldValidation,
+) -> Result<Vec<String>, ApiError> {
+    let kind = version.kind();
+    check_type(object, kind.api_version, kind.kind)?;
+    // Defaults can make it deeper.
+    let unknown = version.conform(object);
+    if depth(object) > MAX_DEPTH {
+        return Err(too_deep());
+    }
+    judge(unknown, kind.kind, validation)
+}
+
+fn check_type(object: &mut Value, api_version: &str, kind: &str) -> Result<(), ApiError> {
     if !object.is_object() {
         return Err(ApiError::bad_request(format_args!("a {kind} must be a JSON object")));
     }
@@ -55,7 +77,7 @@ pub fn conform(
             }
         }
     }
-    conform_part(object, schema(api_version, kind)?, kind, "", validation)
+    Ok(())
 }
 
 /// As [`conform`], for the value at `path` of an object.
@@ -69,7 +91,15 @@ pub fn conform_part(
     if depth(value) > MAX_DEPTH {
         return Err(too_deep());
     }
-    let unknown = schema.conform(value, path).map_err(|causes| ApiError::undecodable(kind, causes))?;
+    judge(schema.conform(value, path), kind, validation)
+}
+
+fn judge(
+    unknown: Result<Vec<String>, Vec<Cause>>,
+    kind: &str,
+    validation: FieldValidation,
+) -> Result<Vec<String>, ApiError> {
+    let unknown = unknown.map_err(|causes| ApiError::undecodable(kind, causes))?;
     let warnings = unknown.iter().map(|path| shortened(format!("unknown field {path:?}"), MAX_WARNING_BYTES));
     match validation {
         FieldValidation::Strict if !unknown.is_empty() => {

@@ -19,7 +19,7 @@ impl Context<'_> {
     pub(super) fn delete(&self, request: DeleteRequest) -> Result<Draft, ApiError> {
         let unknown = |_| ApiError::bad_request(format_args!("propagation {} is unknown", request.propagation));
         let propagation = Propagation::try_from(request.propagation).map_err(unknown)?;
-        let address = Address::parse(request.target)?;
+        let address = self.address(request.target)?;
         let mut draft = Draft::of(self.existing(&address, "delete", "")?, request.preconditions)?;
         let Address { kind, key } = address;
         if kind.resource == NAMESPACES {

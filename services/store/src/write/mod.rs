@@ -7,6 +7,9 @@ mod apply;
 mod bulk;
 mod cover;
 mod create;
+mod custom;
+#[cfg(test)]
+mod custom_tests;
 mod decode;
 mod delete;
 mod duplicates;
@@ -121,6 +124,7 @@ impl Context<'_> {
         if draft.address.kind.resource == RESOURCE_QUOTAS && is_document && draft.part == Part::Whole {
             self.fill_quota_status(&mut draft)?;
         }
+        self.finish_custom(&mut draft)?;
         let max_bytes = match draft.address.kind.resource {
             _ if is_deletion => MAX_OBJECT_BYTES + STATUS_ROOM_BYTES + DELETION_MARK_BYTES,
             // It has no status, and base64 makes its binary data a third larger.
@@ -134,7 +138,7 @@ impl Context<'_> {
     /// The latest change to the write's resource, staged ones included.
     pub fn latest_version_for(&self, write: &Write) -> u64 {
         let latest = |kind| self.staged.latest_version_of(kind).unwrap_or_else(|| self.state.latest_version_of(kind));
-        muster_kinds::by_resource(write.resource()).map_or(0, latest)
+        self.kind(write.resource()).map_or(0, latest)
     }
 
     fn get(&self, kind: &Kind, key: &Key) -> Option<&Arc<Record>> {
@@ -143,12 +147,19 @@ impl Context<'_> {
 
     /// The stored object, if there is one and the caller may do this to it.
     fn existing(&self, address: &Address, verb: &str, subresource: &str) -> Result<Arc<Record>, ApiError> {
-        address.authorized(self.caller, self.state, verb, subresource, self.get(address.kind, &address.key).cloned())
+        let stored = address.authorized(
+            self.caller,
+            self.state,
+            verb,
+            subresource,
+            self.get(address.kind, &address.key).cloned(),
+        )?;
+        self.as_requested(address.kind, stored)
     }
 
     fn conclude(&self, draft: Draft, max_bytes: usize, traceparent: Option<Arc<str>>) -> Result<Decision, ApiError> {
         let Draft { address: Address { kind, key }, before, mut object, warnings, options, part } = draft;
-        let removed = self.is_due_for_removal(kind, &key, &object);
+        let removed = self.is_due_for_removal(kind, &key, &object) && !self.holds_custom_objects(kind, &key);
         if let Some(unchanged) = before.as_ref().filter(|before| !removed && before.json == to_json(&object)) {
             return Ok(Decision {
                 result: WriteResult { object: Some(part.view(unchanged)?), warnings, removed, created: false },

@@ -6,7 +6,7 @@ use muster_proto::v1::set_owner::Change;
 use muster_proto::v1::{Bind, FieldValidation, Owner, SetOwner, SetStatus, Subresource};
 use serde_json::{Map, Value, json};
 
-use super::{Address, Context, Draft, Part, decode, kind_of, members, section, set, take_list};
+use super::{Context, Draft, Part, decode, members, section, set, take_list};
 use crate::access::OWNERS;
 use crate::record::text;
 
@@ -16,7 +16,7 @@ const MAX_CONDITIONS: usize = 256;
 
 impl Context<'_> {
     pub(super) fn bind(&self, request: Bind) -> Result<Draft, ApiError> {
-        let address = Address::parse(request.target)?;
+        let address = self.address(request.target)?;
         if address.kind.resource != PODS {
             return Err(ApiError::bad_request("only pods can be bound"));
         }
@@ -43,7 +43,7 @@ impl Context<'_> {
     }
 
     pub(super) fn set_status(&self, request: SetStatus) -> Result<Draft, ApiError> {
-        let address = Address::parse(request.target)?;
+        let address = self.address(request.target)?;
         let (kind, part) = (address.kind, Part::parse(address.kind, Subresource::Status.into())?);
         let mut draft = Draft::of(self.existing(&address, "patch", part.name())?, request.preconditions)?;
         let Value::Object(mut fields) = decode::parse(&request.json)? else {
@@ -65,6 +65,10 @@ impl Context<'_> {
         let status = members(&mut draft.object).entry("status").or_insert(Value::Null);
         members(status).extend(fields);
         self.merge_conditions(members(status), conditions, &request.remove_conditions);
+        if kind.is_custom() {
+            self.conform(&mut draft.object, kind, Part::Whole, FieldValidation::Strict)?;
+            return Ok(draft);
+        }
         let schema = decode::schema(kind.api_version, kind.kind)?.field("status");
         let schema = schema.ok_or_else(|| ApiError::internal(format_args!("a {} has no status", kind.kind)))?;
         decode::conform_part(status, schema, kind.kind, "status", FieldValidation::Strict)?;
@@ -93,7 +97,7 @@ impl Context<'_> {
     }
 
     pub(super) fn set_owner(&self, request: SetOwner) -> Result<Draft, ApiError> {
-        let address = Address::parse(request.target)?;
+        let address = self.address(request.target)?;
         let dependent = self.existing(&address, "patch", OWNERS)?;
         let mut draft = Draft::of(dependent.clone(), request.preconditions)?;
         let metadata = section(&mut draft.object, "metadata");
@@ -122,7 +126,7 @@ impl Context<'_> {
 
     /// `None` unless the owner is alive. A pod adopted by a deleted controller would be collected as garbage.
     fn reference_to(&self, owner: &Owner, dependent: &Key) -> Result<Option<Value>, ApiError> {
-        let kind = kind_of(&owner.resource)?;
+        let kind = self.kind(&owner.resource)?;
         let key = Key::new(if kind.namespaced { &dependent.namespace } else { "" }, &owner.name);
         let alive = self.get(kind, &key).is_some_and(|stored| *stored.uid == *owner.uid && !stored.is_deleting);
         Ok(alive.then(|| {

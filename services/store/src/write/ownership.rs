@@ -40,7 +40,11 @@ impl Context<'_> {
         };
         let time = &time::format(self.now);
         let manager = Manager { name, api_version: kind.api_version, subresource: part.name(), scope, time };
-        Ok(work(Layout::of(decode::schema(kind.api_version, kind.kind)?), manager))
+        let layout = match self.custom(kind) {
+            Some((_, version)) => Layout::custom(&version.schema),
+            None => Layout::of(decode::schema(kind.api_version, kind.kind)?),
+        };
+        Ok(work(layout, manager))
     }
 
     /// The object before anyone has written to it.

@@ -1,10 +1,12 @@
 //! The parts of an object that a request can address, and how each looks.
 
 use muster_kinds::Kind;
+use muster_kinds::custom::value_at;
 use muster_objects::{ApiError, Reason};
 use muster_proto::v1::{Object, Subresource};
 use serde_json::{Value, json};
 
+use super::members;
 use crate::record::{Record, to_json};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -12,6 +14,12 @@ pub enum Part {
     Whole,
     Status,
     Scale,
+}
+
+/// Where the object says how many replicas it wants, made if need be.
+pub(super) fn wanted_replicas<'a>(kind: &Kind, object: &'a mut Value) -> &'a mut Value {
+    let [path, _] = kind.replica_paths();
+    path.split('.').skip(1).fold(object, |at, step| members(at).entry(step).or_insert(Value::Null))
 }
 
 impl Part {
@@ -59,11 +67,11 @@ impl Part {
             ["name", "namespace", "uid", "resourceVersion", "creationTimestamp"].contains(&field.as_str())
         });
         let (api_version, kind) = self.type_in(record.kind);
-        let replicas = |section: &str| object[section]["replicas"].as_i64().unwrap_or(0);
+        let [wanted, observed] = record.kind.replica_paths().map(|path| value_at(&object, path).as_i64().unwrap_or(0));
         Ok(json!({
             "apiVersion": api_version, "kind": kind, "metadata": metadata,
-            "spec": {"replicas": replicas("spec")},
-            "status": {"replicas": replicas("status"), "selector": record.kind.scale_selector(&object)},
+            "spec": {"replicas": wanted},
+            "status": {"replicas": observed, "selector": record.kind.scale_selector(&object)},
         }))
     }
 }

@@ -16,18 +16,26 @@ const MAX_OPERATIONS: usize = 10_000;
 /// Each `copy` can double the object, so the bytes that a patch copies and moves are counted.
 const MAX_COPIED_BYTES: usize = 2 * MAX_OBJECT_BYTES;
 
-/// After an error the document may be half patched.
-pub fn apply(document: &mut Value, patch_type: PatchType, patch: Value, schema: Schema) -> Result<(), ApiError> {
+/// After an error the document may be half patched. A custom resource has no `schema`.
+pub fn apply(
+    document: &mut Value,
+    patch_type: PatchType,
+    patch: Value,
+    schema: Option<Schema>,
+) -> Result<(), ApiError> {
     merge(document, patch_type, patch, schema)?;
     Bulk::default().add(&to_json(document))
 }
 
-fn merge(document: &mut Value, patch_type: PatchType, patch: Value, schema: Schema) -> Result<(), ApiError> {
+fn merge(document: &mut Value, patch_type: PatchType, patch: Value, schema: Option<Schema>) -> Result<(), ApiError> {
     match patch_type {
         PatchType::Unspecified | PatchType::Apply => Err(ApiError::bad_request("patch_type is required")),
         PatchType::Json => apply_operations(document, patch),
         _ if !patch.is_object() => Err(ApiError::bad_request("a merge patch must be a JSON object")),
-        PatchType::StrategicMerge => schema.strategic_merge(document, patch),
+        PatchType::StrategicMerge => {
+            let why = "a custom resource takes no strategic merge patch: send a merge, JSON or apply patch";
+            schema.ok_or_else(|| ApiError::new(Reason::UnsupportedMediaType, why))?.strategic_merge(document, patch)
+        }
         PatchType::Merge => {
             json_patch::merge(document, &patch);
             Ok(())

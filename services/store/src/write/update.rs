@@ -8,6 +8,7 @@ use muster_proto::v1::{PatchRequest, PatchType, UpdateRequest, WriteOptions};
 use serde_json::Value;
 
 use super::create::namespace_for;
+use super::part::wanted_replicas;
 use super::{
     Address, Context, Draft, Part, check_preconditions, decode, duplicates, members, ownership, patch, section, set,
 };
@@ -26,7 +27,7 @@ pub(super) const SYSTEM_METADATA: &[&str] = &[
 
 impl Context<'_> {
     pub(super) fn update(&self, request: UpdateRequest) -> Result<Draft, ApiError> {
-        let address = Address::parse(request.target)?;
+        let address = self.address(request.target)?;
         let part = Part::parse(address.kind, request.subresource)?;
         let stored = self.existing(&address, "update", part.name())?;
         let mut draft =
@@ -37,7 +38,7 @@ impl Context<'_> {
 
     pub(super) fn patch(&mut self, request: PatchRequest) -> Result<Draft, ApiError> {
         let patch_type = request.patch_type();
-        let address = Address::parse(request.target)?;
+        let address = self.address(request.target)?;
         let part = Part::parse(address.kind, request.subresource)?;
         let options = request.options.unwrap_or_default();
         let mut draft = if patch_type == PatchType::Apply {
@@ -63,7 +64,8 @@ impl Context<'_> {
             return Err(ApiError::invalid("PatchOptions", "", vec![cause]));
         }
         let (mut document, (api_version, kind)) = (part.document(&stored)?, part.type_in(address.kind));
-        patch::apply(&mut document, patch_type, decode::parse(json)?, decode::schema(api_version, kind)?)?;
+        let schema = (part == Part::Scale || !address.kind.is_custom()).then(|| decode::schema(api_version, kind));
+        patch::apply(&mut document, patch_type, decode::parse(json)?, schema.transpose()?)?;
         let uid = text(&document["metadata"]["uid"]);
         if !uid.is_empty() && uid != &*stored.uid {
             let cause = Cause::invalid("metadata.uid", uid, "field is immutable");
@@ -79,16 +81,16 @@ impl Context<'_> {
         mut proposed: Value,
         options: WriteOptions,
     ) -> Result<Draft, ApiError> {
-        let (kind, (api_version, kind_name)) = (stored.kind, part.type_in(stored.kind));
+        let kind = stored.kind;
         ownership::preserve_reset(&mut proposed);
-        let mut warnings = decode::conform(&mut proposed, api_version, kind_name, options.field_validation())?;
+        let mut warnings = self.conform(&mut proposed, kind, part, options.field_validation())?;
         check_identity(&stored, &proposed["metadata"])?;
         let mut draft = Draft::of(stored, None)?;
         let checked = match part {
             Part::Whole => revise(kind, &mut draft.object, proposed),
             Part::Scale => {
                 let mut scaled = draft.object.clone();
-                set(section(&mut scaled, "spec"), "replicas", proposed["spec"]["replicas"].as_i64().unwrap_or(0));
+                *wanted_replicas(kind, &mut scaled) = proposed["spec"]["replicas"].as_i64().unwrap_or(0).into();
                 // Warnings about the rest of the spec are not about this write.
                 revise(kind, &mut draft.object, scaled).map(|_| Vec::new())
             }

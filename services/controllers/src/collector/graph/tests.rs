@@ -11,7 +11,11 @@ use serde_json::Value;
 use super::*;
 
 fn kind(resource: &str) -> KindId {
-    KindId::all().find(|id| id.kind().resource == resource).unwrap()
+    KindId::of(resource).unwrap()
+}
+
+fn built_in() -> impl Iterator<Item = KindId> {
+    KindId::built_in().map(|(id, _)| id)
 }
 
 fn pod(name: &str) -> ObjectId {
@@ -133,7 +137,7 @@ impl World {
     }
 
     fn settle(&mut self) {
-        self.settle_only(&Vec::from_iter(KindId::all()));
+        self.settle_only(&Vec::from_iter(built_in()));
     }
 }
 
@@ -153,7 +157,7 @@ fn orphaning_waits_for_dependents_that_their_mirror_has_yet_to_show() {
     world.create(&controller("web"), &[]);
     world.create(&pod("a"), &[controller("web")]);
     world.delete(&controller("web"), Some(Cascade::Orphan));
-    world.settle_only(&Vec::from_iter(KindId::all().filter(|id| *id != kind(PODS))));
+    world.settle_only(&Vec::from_iter(built_in().filter(|id| *id != kind(PODS))));
     world.settle();
     assert_eq!((world.removed, world.stored[&pod("a")].owners.len()), (vec![controller("web")], 0));
 }
@@ -210,7 +214,7 @@ proptest! {
     fn a_pod_survives_just_if_an_owner_stays_or_orphans_it(
         steps in prop::collection::vec((0..12u8, 0..16usize), 0..100),
     ) {
-        let (mut world, kinds) = (World::new(), Vec::from_iter(KindId::all()));
+        let (mut world, kinds) = (World::new(), Vec::from_iter(built_in()));
         let (mut alive, mut orphaning, mut pods) = (Vec::new(), Vec::new(), Vec::new());
         for (serial, (step, number)) in steps.into_iter().enumerate() {
             let name = serial.to_string();
