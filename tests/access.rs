@@ -116,8 +116,9 @@ async fn roles_guard_grpc_and_namespaces_come_furnished() {
     assert_eq!(authority["data"]["ca.crt"], fs::read_to_string(cluster.dir().join("pki/ca/ca.crt")).unwrap());
     cluster.once("/api/v1/namespaces/new/pods/web", "running", |web| web["status"]["phase"] == "Running").await;
     cluster.delete("/api/v1/namespaces/new").await;
-    until("no namespace", async || cluster.call(Method::GET, "/api/v1/namespaces/new", None).await, Result::is_err)
-        .await;
+    let _ =
+        until("no namespace", async || cluster.call(Method::GET, "/api/v1/namespaces/new", None).await, Result::is_err)
+            .await;
 }
 
 #[tokio::test]

@@ -22,11 +22,6 @@ pub fn kind_of(resource: &str) -> Result<&'static Kind, ApiError> {
 }
 
 impl Address {
-    /// Of a built-in resource.
-    pub fn parse(target: Option<Target>) -> Result<Self, ApiError> {
-        Self::resolve(target, kind_of)
-    }
-
     pub fn resolve(
         target: Option<Target>,
         kind_of: impl FnOnce(&str) -> Result<&'static Kind, ApiError>,
