@@ -204,7 +204,7 @@ fn a_damaged_data_file_gets_one_line() {
     fs::create_dir(dir.path().join("store")).unwrap();
     fs::write(dir.path().join("store/muster.redb"), "not a database").unwrap();
     let said = refusal(dir.path(), &["--port=0"]);
-    assert!(said.contains("cannot open the data file") && said.contains("muster.redb"), "{said}");
+    assert!(said.contains("it is damaged") && said.contains("muster.redb"), "{said}");
 }
 
 #[test]

@@ -78,8 +78,7 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let (credentials, server) = args.service.open()?;
     let seat = Seat::new(credentials, args.advertise_address.unwrap_or(server.address()?.to_string()));
-    let api = StoreApi::new(seat.clone()).audited(Audit::new(args.audit_log_path));
-    let server = server.with(StoreServiceServer::new(api));
+    let audit = Audit::new(args.audit_log_path);
     let key = args.encryption_key_file.as_deref().map(Key::load).transpose()?;
     if key.is_none() {
         tracing::warn!("Secrets are stored unencrypted, since there is no --encryption-key-file");
@@ -87,13 +86,13 @@ pub async fn run(args: Args) -> Result<()> {
     match &args.data_dir {
         Some(folder) => {
             let _lock = DirectoryLock::take(folder)?;
-            serve(server, seat, Encrypted::new(DataFile::new(folder), key), args.policy).await
+            serve(server, seat, Encrypted::new(DataFile::new(folder), key), args.policy, audit).await
         }
-        None => serve(server, seat, Encrypted::new(Etcd::connect(&args.etcd).await?, key), args.policy).await,
+        None => serve(server, seat, Encrypted::new(Etcd::connect(&args.etcd).await?, key), args.policy, audit).await,
     }
 }
 
-async fn serve(server: Server, seat: Arc<Seat>, backend: impl Backend, policy: Policy) -> Result<()> {
+async fn serve(server: Server, seat: Arc<Seat>, backend: impl Backend, policy: Policy, audit: Audit) -> Result<()> {
     let server = if backend.share().is_some() { server.shedding(seat.shedding.clone()) } else { server };
     let mut replica = std::pin::pin!(Replica::new(seat.clone(), backend, policy).run());
     tokio::select! {
@@ -101,6 +100,7 @@ async fn serve(server: Server, seat: Arc<Seat>, backend: impl Backend, policy: P
         () = seat.opened() => {}
     }
     server
+        .with(StoreServiceServer::new(StoreApi::new(seat.clone(), audit)))
         .with(BackupServiceServer::new(BackupApi::new(seat.clone())))
         .with(ReplicaServiceServer::new(ReplicaApi::new(seat)))
         .run_with(replica)

@@ -48,12 +48,8 @@ pub struct StoreApi {
 }
 
 impl StoreApi {
-    pub fn new(seat: Arc<Seat>) -> Self {
-        Self { seat, audit: Audit::default() }
-    }
-
-    pub fn audited(self, audit: Audit) -> Self {
-        Self { audit, ..self }
+    pub fn new(seat: Arc<Seat>, audit: Audit) -> Self {
+        Self { seat, audit }
     }
 
     async fn submit(&self, reign: &Reign, call: Call) -> Result<Vec<Answer>, Status> {

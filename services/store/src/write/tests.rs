@@ -140,7 +140,6 @@ fn a_stale_version_or_another_uid_is_a_conflict() {
     let writes = [
         update(web(), Subresource::Unspecified, &stale),
         update(web(), Subresource::Status, &stale),
-        patch(&web(), &json!({"metadata": {"uid": "another"}})),
         patch_as(PatchType::Merge, &web(), Subresource::Scale, &json!({"metadata": {"resourceVersion": version}})),
         muster_control::writes::delete(web(), Preconditions::uid("another"), None),
         set_status(web(), Preconditions::uid("another"), &json!({}), &[]),
@@ -148,6 +147,16 @@ fn a_stale_version_or_another_uid_is_a_conflict() {
     for write in writes {
         assert_eq!(refused(&mut bench, write), Reason::Conflict);
     }
+}
+
+#[test]
+fn another_uid_in_a_patch_is_invalid_from_a_user_and_a_conflict_for_a_controller() {
+    let (mut bench, _) = with_controller();
+    bench.write(create("pods", &pod("a"))).unwrap();
+    let write = patch(&pod_target("a"), &json!({"metadata": {"uid": "another"}}));
+    assert_eq!(refused(&mut bench, write.clone()), Reason::Invalid);
+    bench.caller = muster_rpc::Service::ReplicationController.identity();
+    assert_eq!(refused(&mut bench, write), Reason::Conflict);
 }
 
 #[test]

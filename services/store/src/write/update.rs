@@ -67,7 +67,8 @@ impl Context<'_> {
         let schema = (part == Part::Scale || !address.kind.is_custom()).then(|| decode::schema(api_version, kind));
         patch::apply(&mut document, patch_type, decode::parse(json)?, schema.transpose()?)?;
         let uid = text(&document["metadata"]["uid"]);
-        if !uid.is_empty() && uid != &*stored.uid {
+        // A service names the UID as a precondition, and gets a conflict below. A user gets Kubernetes' answer.
+        if !uid.is_empty() && uid != &*stored.uid && self.caller.service().is_none() {
             let cause = Cause::invalid("metadata.uid", uid, "field is immutable");
             return Err(ApiError::invalid(kind, &stored.key.name, vec![cause]));
         }

@@ -117,7 +117,7 @@ impl Rig {
                 }
             };
             tokio::select! {
-                ended = crate::serve(server, seat, backend().await, policy("10.96.0.0/16")) => ended.unwrap(),
+                ended = crate::serve(server, seat, backend().await, policy("10.96.0.0/16"), Default::default()) => ended.unwrap(),
                 () = obey => {}
             }
         };
