@@ -20,6 +20,9 @@ pub struct ImageFlags {
     /// Folder from which to import every image archive that is there or appears there
     #[arg(long, value_name = "DIR")]
     image_dir: Option<PathBuf>,
+    /// A flag for each kubelet, such as --kubelet-arg=--system-reserved=memory=1Gi; may be repeated
+    #[arg(long, value_name = "FLAG", allow_hyphen_values = true)]
+    kubelet_arg: Vec<String>,
 }
 
 impl ImageFlags {
@@ -99,6 +102,9 @@ pub fn configure(
     }
     if let Some(folder) = &images.image_dir {
         kubelet.flag("--image-dir", absolute(folder)?);
+    }
+    for flag in &images.kubelet_arg {
+        kubelet.switch(&format!("--{}", flag.trim_start_matches('-')));
     }
     proxy.flag("--mode", mode);
     proxy.flag("--cluster-cidr", uplink.cluster_cidr.to_string());

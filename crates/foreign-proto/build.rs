@@ -1,4 +1,4 @@
-//! Compiles the etcd and CRI protos that the `etcd-client` and `k8s-cri` crates ship.
+//! Compiles the etcd and CRI protos that the `etcd-client` and `k8s-cri` crates ship, and that of device plugins.
 
 use std::env;
 use std::error::Error;
@@ -18,6 +18,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         tonic_prost_build::configure().build_server(false).bytes(".").compile_fds(descriptors)?;
     }
+    println!("cargo::rerun-if-changed=proto");
+    tonic_prost_build::configure().btree_map(".").compile_fds(protox::compile(["device_plugin.proto"], ["proto"])?)?;
     Ok(())
 }
 

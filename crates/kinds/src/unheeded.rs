@@ -98,7 +98,6 @@ pub(crate) const POD: &[UnheededField] = &[
     pod("spec.readinessGates", "readiness depends on the containers alone"),
     pod("spec.imagePullSecrets", "images are pulled without credentials"),
     pod("spec.resources.requests", "only the containers' own requests count"),
-    pod("spec.volumes[*].emptyDir.sizeLimit", "the volume's size is not limited"),
 ];
 
 pub(crate) const NODE: &[UnheededField] = &[

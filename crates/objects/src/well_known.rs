@@ -64,6 +64,8 @@ pub const JOINED_AT_ANNOTATION: &str = "muster.io/joined-at";
 pub const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
 /// A taint on a Node that answers but cannot run pods.
 pub const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
+/// A Node condition, present while reservations leave nothing of a resource for pods.
+pub const OVER_RESERVED_CONDITION: &str = "ReservationExceedsCapacity";
 /// A pod condition, True from when the pod's node is confirmed lost until that node is back and steady.
 pub const NODE_LOST_CONDITION: &str = "muster.io/NodeLost";
 /// On a spare: the name of the lost pod that it covers. It is removed when the spare becomes an ordinary pod.

@@ -5,11 +5,11 @@
 
 mod background;
 pub mod metrics;
+pub mod recent;
 mod scrape;
 mod settings;
 pub mod trace;
 
-use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -96,7 +96,7 @@ pub fn start(service: Option<&str>, Logging { level, format }: Logging) -> Resul
     // Spans are let through at any level, since they carry the trace id into the log lines inside them.
     let spans = Targets::new().with_target(trace::TARGET, LevelFilter::INFO);
     let lines = spans.clone().with_default(level.min(LevelFilter::WARN)).with_target("muster", level);
-    let log = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    let log = tracing_subscriber::fmt::layer().with_writer(|| recent::Output).log_internal_errors(false);
     let log = if format == LogFormat::Json {
         log.json().flatten_event(true).with_span_list(false).boxed()
     } else {

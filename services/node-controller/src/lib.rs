@@ -6,6 +6,7 @@ mod controller;
 mod fleet;
 mod join;
 mod liveness;
+mod pressure;
 mod prober;
 mod ranges;
 mod registry;

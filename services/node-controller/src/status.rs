@@ -12,6 +12,7 @@ use muster_proto::v1::{GetNodeInfoResponse, Preconditions, ProbeResponse, Target
 use serde_json::{Map, json};
 
 use crate::liveness::Verdict;
+use crate::pressure;
 use crate::views::{Address, Facts, Node, READY};
 
 pub const NEVER_UPDATED: &str = "NodeStatusNeverUpdated";
@@ -19,7 +20,7 @@ pub const UNKNOWN: &str = "Unknown";
 
 /// Long enough for a restart of the store, after which every kubelet has been without it for a moment.
 const STORE_LINK_PATIENCE: Duration = Duration::from_secs(15);
-const MAX_MESSAGE_BYTES: usize = 1000;
+pub const MAX_MESSAGE_BYTES: usize = 1000;
 /// How the message of a silent node ends. None names a witness, or each try would cost a write.
 const VERDICTS: [(Verdict, &str); 4] = [
     (Verdict::Unwitnessed, ". No other node has answered for it, so its pods are left alone"),
@@ -59,11 +60,12 @@ pub fn verdict_in(ready: &Condition) -> Option<Verdict> {
     (ready.status == UNKNOWN).then(|| said.map_or(Verdict::Pending, |(verdict, _)| *verdict))
 }
 
-/// The usable part of a kubelet's facts. A capacity of zero is one that was not measured.
+/// The usable part of a kubelet's facts. A capacity of zero is one that was not measured, unless it is of devices.
 pub fn facts(info: GetNodeInfoResponse) -> Facts {
     let amounts = |amounts: BTreeMap<String, String>, least_millis: i64| {
         let parsed = amounts.into_iter().filter_map(|(name, text)| Some((name, text.parse::<Quantity>().ok()?)));
-        let usable = parsed.filter(|(_, amount)| amount.millis() >= least_millis);
+        let usable =
+            parsed.filter(|(name, amount)| amount.millis() >= if is_extended(name) { 0 } else { least_millis });
         usable.map(|(name, amount)| (name, amount.rounded_to_millis().to_string())).collect()
     };
     let mut addresses = Vec::new();
@@ -89,13 +91,17 @@ pub fn facts(info: GetNodeInfoResponse) -> Facts {
         allocatable: amounts(info.allocatable, 0),
         addresses,
         system: system.into_iter().filter(|(_, text)| !text.is_empty()).collect(),
+        conditions: pressure::reported(info.conditions),
     }
+}
+
+fn is_extended(resource: &str) -> bool {
+    resource.contains('/')
 }
 
 /// Reported amounts replace stored ones name by name. As in Kubernetes, all of an extended resource that a user put in
 /// the capacity is allocatable.
 fn merged_amounts(stored: &Facts, reported: &Facts) -> [Labels; 2] {
-    let is_extended = |name: &str| name.contains('/');
     let mut capacity: BTreeMap<_, _> = stored.capacity.iter().collect();
     let mut allocatable: BTreeMap<_, _> = stored.allocatable.iter().filter(|(name, _)| !is_extended(name)).collect();
     allocatable.extend(stored.capacity.iter().filter(|(name, _)| is_extended(name)));
@@ -130,17 +136,32 @@ pub fn update(
             fields.insert("nodeInfo".into(), json!(facts.system));
         }
     }
-    if let Some(ready) = ready.filter(|ready| !node.ready.as_ref().is_some_and(|stored| stored.says_the_same(ready))) {
-        let Condition { kind, status, reason, message, .. } = ready;
+    let others = match facts {
+        Some(facts) => facts.conditions.clone(),
+        None if ready.is_some_and(|ready| ready.status == UNKNOWN) => pressure::unknown(&stored.conditions),
+        None => stored.conditions.clone(),
+    };
+    let kinds = stored.conditions.iter().map(|stored| stored.kind.as_str());
+    let ended: Vec<_> = kinds.filter(|kind| Condition::find(&others, kind).is_none()).collect();
+    let is_new = |new: &&Condition| {
+        !node.ready.iter().chain(&stored.conditions).any(|old| old.kind == new.kind && old.says_the_same(new))
+    };
+    let written = |Condition { kind, status, reason, message, .. }: &Condition| {
         let heartbeat = (status != UNKNOWN).then(|| time::format(now));
-        let ready = json!({"type": kind, "status": status, "reason": reason, "message": message, "lastHeartbeatTime": heartbeat});
-        fields.insert("conditions".into(), json!([ready]));
+        json!({"type": kind, "status": status, "reason": reason, "message": message, "lastHeartbeatTime": heartbeat})
+    };
+    // Ready comes last, where scripts written for Kubernetes look for it.
+    let conditions: Vec<_> = others.iter().chain(ready).filter(is_new).map(written).collect();
+    if !conditions.is_empty() {
+        fields.insert("conditions".into(), conditions.into());
     }
-    (!fields.is_empty()).then(|| writes::set_status(Target::new(NODES, "", name), preconditions, &fields, &[]))
+    let target = Target::new(NODES, "", name);
+    (!fields.is_empty() || !ended.is_empty()).then(|| writes::set_status(target, preconditions, &fields, &ended))
 }
 
 #[cfg(test)]
 mod tests {
+    use muster_proto::v1::NodeCondition;
     use muster_proto::v1::write::Operation;
     use serde_json::Value;
 
@@ -163,6 +184,22 @@ mod tests {
         assert_eq!(status["capacity"], json!({"cpu": "2", "memory": "1Gi", "pods": "9", "example.com/gpu": "2"}));
         assert_eq!(status["allocatable"], json!({"cpu": "2", "memory": "0", "example.com/gpu": "2"}));
         assert_eq!(written(&status, &info), None);
+    }
+
+    #[test]
+    fn a_kubelet_s_conditions_are_written_once_and_are_unknown_while_it_is_silent() {
+        let holding = |kind: &str| NodeCondition { r#type: kind.into(), holds: true, ..Default::default() };
+        let info =
+            GetNodeInfoResponse { conditions: ["DiskPressure", READY].map(holding).into(), ..Default::default() };
+        let status = written(&json!({}), &info).unwrap();
+        let [only] = &status["conditions"].as_array().unwrap()[..] else { panic!("{status}") };
+        assert_eq!([&only["type"], &only["status"]], ["DiskPressure", "True"]);
+        assert_eq!(written(&status, &info), None);
+
+        let node = serde_json::from_value(json!({"status": status})).unwrap();
+        let write = update("a", &node, Some(&silence(&node, Verdict::Lost)), None, Timestamp::UNIX_EPOCH).unwrap();
+        let Some(Operation::SetStatus(status)) = write.operation else { panic!("no status") };
+        assert_eq!(serde_json::from_slice::<Value>(&status.json).unwrap()["conditions"][0]["status"], UNKNOWN);
     }
 
     #[test]

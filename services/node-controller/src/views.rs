@@ -50,6 +50,8 @@ pub struct Facts {
     pub addresses: Vec<Address>,
     /// `nodeInfo`, without its empty fields.
     pub system: Labels,
+    /// Those of [`crate::pressure`].
+    pub conditions: Vec<Condition>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -119,7 +121,7 @@ impl From<StoredNode> for Node {
             shown_port: status.daemon_endpoints["kubeletEndpoint"]["Port"]
                 .as_u64()
                 .and_then(|port| port.try_into().ok()),
-            ready: status.conditions.into_iter().find(|condition| condition.kind == READY),
+            ready: Condition::find(&status.conditions, READY).cloned(),
             taints: spec.taints,
             is_provided: metadata.annotations.get(PROVIDER_ANNOTATION).is_some(),
             facts: Facts {
@@ -127,6 +129,7 @@ impl From<StoredNode> for Node {
                 allocatable: status.allocatable,
                 addresses: status.addresses,
                 system: texts.filter(|(_, text)| !text.is_empty()).collect(),
+                conditions: status.conditions.into_iter().filter(|it| crate::pressure::is_kubelets(&it.kind)).collect(),
             },
         }
     }

@@ -54,10 +54,10 @@ const RECORD_EVENTS: Rule = (&["create", "patch"], EVENTS, "");
 fn rules_of(service: Service) -> &'static [Rule] {
     match service {
         Service::Store => &[],
-        // To find the kubelet that has a pod's logs, to route, and to learn who is calling. All else it does as its caller.
+        // To find the kubelets that have logs and stats, to route, and to learn who is calling. All else it does as its caller.
         Service::Gateway => &[
-            (&["get"], PODS, ""),
-            (&["get"], NODES, ""),
+            (&["get", "list"], PODS, ""),
+            (&["get", "list"], NODES, ""),
             (READ, CUSTOM_RESOURCE_DEFINITIONS, ""),
             (&["create"], TOKEN_REVIEWS, ""),
         ],
@@ -205,7 +205,7 @@ mod tests {
             !may(&scheduler, "create", PODS, "", "web", "")
                 && !may(&scheduler, "get", REPLICATION_CONTROLLERS, "", "web", "")
         );
-        assert!(!may(&Service::Gateway.identity(), "list", PODS, "", "", ""));
+        assert!(!may(&Service::Gateway.identity(), "watch", PODS, "", "", ""));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! News from the store or the runtime only wakes a pod's [`worker`], which reads the present state and plans from it.
 //! Each pod has its own worker, so none delays another, and a worker ends once its pod is settled.
 
+mod bound;
 mod drain;
 mod outbox;
 mod probers;
@@ -26,6 +27,7 @@ use muster_proto::v1::{Collection, Subresource};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
+pub use self::bound::Bound;
 pub use self::drain::LocalProxy;
 use self::outbox::Outbox;
 use self::probers::Probers;

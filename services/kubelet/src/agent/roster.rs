@@ -13,6 +13,7 @@ use serde::de::IgnoredAny;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
+use super::Bound;
 use crate::pod::admission::{Claim, Ledger};
 use crate::pod::plan::Bar;
 use crate::runtime::Uid;
@@ -229,6 +230,18 @@ impl Roster {
         let mut pods: Vec<_> = pods.collect();
         pods.sort();
         pods
+    }
+
+    /// Every pod that has an object, in order. Unset on a node that keeps no objects.
+    pub fn bound(&self) -> Option<Vec<Bound>> {
+        let pods = self.keeps_objects.then_some(&self.names)?.iter().filter_map(|(key, uid)| {
+            let slot = self.slots.get(uid)?;
+            let (json, is_finished) = (slot.json.clone()?, slot.claim.is_none());
+            Some(Bound { key: key.clone(), uid: uid.clone(), json, is_finished })
+        });
+        let mut pods: Vec<_> = pods.collect();
+        pods.sort_by(|one, other| one.key.cmp(&other.key));
+        Some(pods)
     }
 
     pub fn find(&self, key: &Key) -> Option<(Uid, Option<Bytes>)> {

@@ -76,6 +76,7 @@ impl Machine {
             addresses: vec![address("InternalIP", self.address.to_string()), address("Hostname", self.name.clone())],
             system_info: Some(known.system.clone()),
             info_digest: 0,
+            conditions: Vec::new(),
         };
         known.digest = digest(&prost::Message::encode_to_vec(&info));
         info.info_digest = known.digest;

@@ -1,6 +1,7 @@
 //! The kubelet's gRPC services, and who may call them.
 
 mod logs;
+mod pods;
 mod tunnel;
 mod witness;
 
@@ -13,8 +14,9 @@ use muster_objects::well_known::{NODES, PODS};
 use muster_proto::v1::node_info_service_server::{NodeInfoService, NodeInfoServiceServer};
 use muster_proto::v1::node_pod_service_server::{NodePodService, NodePodServiceServer};
 use muster_proto::v1::{
-    GetNodeInfoRequest, GetNodeInfoResponse, ProbeRequest, ProbeResponse, ReadLogsRequest, ReadLogsResponse, Target,
-    TunnelRequest, TunnelResponse,
+    GetNodeInfoRequest, GetNodeInfoResponse, GetPodStatusRequest, GetPodStatusResponse, ListBoundPodsRequest,
+    ListBoundPodsResponse, ProbeRequest, ProbeResponse, ReadLogsRequest, ReadLogsResponse, Target, TunnelRequest,
+    TunnelResponse,
 };
 use muster_rpc::status::to_status;
 use muster_rpc::{Credentials, Identity, Server, Service};
@@ -54,9 +56,18 @@ impl Kubelet {
         Box::pin(self.agent.store.authorize(caller, verb, target(), subresource)).await.map_err(to_status)
     }
 
+    /// For what no service needs.
+    async fn authorize(&self, caller: Identity, target: Target, subresource: &str) -> Result<(), Status> {
+        Box::pin(self.agent.store.authorize(caller, "get", target, subresource)).await.map_err(to_status)
+    }
+
+    fn node(&self) -> Target {
+        Target::new(NODES, "", &self.agent.machine.name)
+    }
+
     async fn admit_to_node(&self, caller: Identity) -> Result<(), Status> {
         let machine = &self.agent.machine;
-        self.admit(caller, Service::NodeController, "get", || Target::new(NODES, "", &machine.name), "").await?;
+        self.admit(caller, Service::NodeController, "get", || self.node(), "").await?;
         machine.refresh();
         machine.set_runtime_version(&self.agent.runtime.version());
         Ok(())
@@ -107,6 +118,25 @@ impl NodePodService for Kubelet {
         self.admit(caller, Service::Gateway, "get", || Target::new(PODS, &request.namespace, &request.pod), "log")
             .await?;
         logs::open(self, request).await.map(Response::new).map_err(to_status)
+    }
+
+    type ListBoundPodsStream = BoxStream<'static, Result<ListBoundPodsResponse, Status>>;
+
+    async fn list_bound_pods(
+        &self,
+        request: Request<ListBoundPodsRequest>,
+    ) -> Result<Response<Self::ListBoundPodsStream>, Status> {
+        self.authorize(Identity::of(&request)?, self.node(), "pods").await?;
+        pods::list(&self.agent).await.map(Response::new).map_err(to_status)
+    }
+
+    async fn get_pod_status(
+        &self,
+        request: Request<GetPodStatusRequest>,
+    ) -> Result<Response<GetPodStatusResponse>, Status> {
+        let (caller, request) = (Identity::of(&request)?, request.into_inner());
+        self.authorize(caller, Target::new(PODS, &request.namespace, &request.pod), "status").await?;
+        pods::status(&self.agent, &request).await.map(Response::new).map_err(to_status)
     }
 
     type TunnelStream = BoxStream<'static, Result<TunnelResponse, Status>>;

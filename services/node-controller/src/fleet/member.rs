@@ -74,7 +74,9 @@ impl Member {
             Standing::Silent(Verdict::Lost) => Some(false),
             Standing::Silent(_) | Standing::Awaited => None,
         };
-        let write = taints::update(name, &self.node, Wanted { unreachable, not_ready }, now)?;
+        let facts = self.facts.as_ref().filter(|_| standing == Standing::Answering);
+        let conditions = facts.map_or(&[][..], |(facts, _)| &facts.conditions);
+        let write = taints::update(name, &self.node, Wanted { unreachable, not_ready, conditions }, now)?;
         let sequel = match (self.node.is_tainted_unreachable(), marks) {
             (false, Marks::Set) => self.tell(
                 name,

@@ -25,6 +25,7 @@ const WORKLOADS: &[(&str, &str, &str)] = &[
         "daemonsets deployments deployments/scale replicasets replicasets/scale statefulsets statefulsets/scale",
         "controllerrevisions daemonsets/status deployments/status replicasets/status statefulsets/status",
     ),
+    ("metrics.k8s.io", "", "nodes pods"),
     ("autoscaling", "horizontalpodautoscalers", "horizontalpodautoscalers/status"),
     ("batch", "cronjobs jobs", "cronjobs/status jobs/status"),
     ("discovery.k8s.io", "", "endpointslices"),
