@@ -6,8 +6,8 @@ use muster_objects::well_known::PODS;
 use muster_proto::v1::set_owner::Change;
 use muster_proto::v1::write::Operation;
 use muster_proto::v1::{
-    Bind, CreateRequest, DeleteRequest, Owner, PatchRequest, PatchType, Preconditions, SetOwner, SetStatus, Target,
-    Write,
+    Bind, CreateRequest, DeleteRequest, Evict, Owner, PatchRequest, PatchType, Preconditions, SetOwner, SetStatus,
+    Target, Write,
 };
 use serde::Serialize;
 
@@ -31,6 +31,18 @@ pub fn merge_patch(target: Target, patch: &impl Serialize) -> Write {
 pub fn delete(target: Target, preconditions: Preconditions, grace_period_seconds: Option<i64>) -> Write {
     let (target, preconditions) = (Some(target), Some(preconditions));
     Operation::Delete(DeleteRequest { target, preconditions, grace_period_seconds, ..DeleteRequest::default() }).into()
+}
+
+/// A deletion that the pod's disruption budget may refuse, with "TooManyRequests". That refusal is not transient.
+pub fn evict(pod: &Key, uid: &str) -> Write {
+    preempt(pod, uid, "")
+}
+
+/// With a message, no budget stands in the way.
+pub fn preempt(pod: &Key, uid: &str, message: &str) -> Write {
+    let (target, preconditions) = (Some(target(PODS, pod)), Some(Preconditions::uid(uid)));
+    let deletion = Some(DeleteRequest { target, preconditions, ..DeleteRequest::default() });
+    Operation::Evict(Evict { deletion, preemption: message.into() }).into()
 }
 
 pub fn bind(pod: &Key, uid: &str, node: &str) -> Write {

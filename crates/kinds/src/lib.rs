@@ -6,6 +6,7 @@ mod config_map;
 pub mod custom;
 mod definition;
 mod deployment;
+mod disruption_budget;
 mod endpoint_slice;
 mod endpoints;
 mod event;
@@ -20,6 +21,7 @@ mod node;
 mod pod;
 mod pod_spec;
 mod pod_template;
+mod priority_class;
 mod rbac;
 mod replica_set;
 mod replication_controller;
@@ -67,6 +69,8 @@ pub fn all() -> &'static [Kind] {
         definition::KIND,
         endpoint_slice::KIND,
         lease::KIND,
+        disruption_budget::KIND,
+        priority_class::KIND,
         stored_only::autoscaler::KIND,
         stored_only::ingress::CLASS,
         stored_only::ingress::KIND,

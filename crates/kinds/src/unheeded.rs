@@ -52,7 +52,6 @@ impl UnheededField {
     }
 }
 
-const NO_PRIORITIES: &str = "pods are scheduled without priorities or preemption";
 const NO_MESSAGES: &str = "termination messages are not collected";
 const NO_CONFIG: &str = "pods cannot read ConfigMaps or Secrets, so the pod will not start";
 const ANNOTATIONS: &str = "metadata.annotations";
@@ -90,10 +89,6 @@ pub(crate) const POD: &[UnheededField] = &[
     pod("spec.containers[*].resizePolicy", "running containers are not resized"),
     pod("spec.containers[*].terminationMessagePath", NO_MESSAGES).when(|path| path != pod_spec::TERMINATION_LOG),
     pod("spec.containers[*].terminationMessagePolicy", NO_MESSAGES).when(|policy| policy != "File"),
-    pod("spec.affinity", "the scheduler does not consider affinity"),
-    pod("spec.topologySpreadConstraints", "the scheduler spreads replicas over nodes, but not by these rules"),
-    pod("spec.priorityClassName", NO_PRIORITIES),
-    pod("spec.priority", NO_PRIORITIES).when(|priority| *priority != 0),
     pod("spec.activeDeadlineSeconds", "the pod is not stopped at its deadline"),
     pod("spec.readinessGates", "readiness depends on the containers alone"),
     pod("spec.imagePullSecrets", "images are pulled without credentials"),
@@ -169,7 +164,6 @@ pub(crate) const STORAGE_CLASS: &[UnheededField] = &[
     .when(|name| name != LOCAL_PATH_PROVISIONER && name != NO_PROVISIONER),
     of("StorageClass", "parameters", "the local-path provisioner takes no parameters"),
     of("StorageClass", "mountOptions", NO_OPTIONS),
-    of("StorageClass", "allowedTopologies", "a volume is made on whichever node its first pod is placed"),
 ];
 
 /// The warnings for an object, or for the template at `prefix`. A write that asks for nothing new draws none.

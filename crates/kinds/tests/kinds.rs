@@ -192,6 +192,32 @@ fn a_pod_allows_only_a_few_changes() {
     }
     let gated = created("spec", json!({"schedulingGates": [{"name": "a"}]}));
     assert!(update_faults(&gated, json!({"spec": {"schedulingGates": null, "nodeSelector": {"a": "b"}}})).is_empty());
+    let requiring = |keys: &[&str]| {
+        let expressions = Vec::from_iter(keys.iter().map(|key| json!({"key": key, "operator": "Exists"})));
+        let required = json!({"nodeSelectorTerms": [{"matchExpressions": expressions}]});
+        let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}});
+        json!({"schedulingGates": [{"name": "a"}], "affinity": affinity})
+    };
+    assert!(update_faults(&gated, json!({"spec": requiring(&["a"])})).is_empty());
+    let narrowed = |keys| update_faults(&created("spec", requiring(&["a"])), json!({"spec": requiring(keys)})).len();
+    assert_eq!([narrowed(&["a", "b"]), narrowed(&["b"])], [0, 1]);
+}
+
+#[test]
+fn label_keys_need_a_selector_and_cannot_both_match_and_differ() {
+    let term = json!({"topologyKey": "zone", "matchLabelKeys": ["a"], "mismatchLabelKeys": ["a", "?"]});
+    let affinity = json!({"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
+    let mut pod = sample("spec", json!({"affinity": affinity}));
+    let found = faults(kind_of(&pod).prepare_create(&mut pod));
+    assert_eq!(
+        Vec::from_iter(found.iter().filter_map(|fault| fault.rsplit('.').next())),
+        [
+            "matchLabelKeys Forbidden",
+            "matchLabelKeys[0] Invalid",
+            "mismatchLabelKeys Forbidden",
+            "mismatchLabelKeys[1] Invalid"
+        ]
+    );
 }
 
 #[test]

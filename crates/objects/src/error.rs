@@ -134,7 +134,9 @@ impl ApiError {
 
     /// Whether the same request may succeed later. After most of these, a write may also have happened already.
     pub fn is_transient(&self) -> bool {
+        // A disruption budget's refusal has the code of overload, but is an answer.
         matches!(self.reason, Reason::ServiceUnavailable | Reason::Timeout | Reason::TooManyRequests)
+            && !self.causes.iter().any(|cause| cause.reason == crate::budget::BUDGET_CAUSE)
     }
 }
 

@@ -1,5 +1,6 @@
 //! The vocabulary that every service shares: errors, keys, metadata, quantities and selectors. It does no I/O.
 
+pub mod budget;
 pub mod demand;
 pub mod error;
 pub mod meta;

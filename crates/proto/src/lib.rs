@@ -44,6 +44,7 @@ pub mod v1 {
                 Operation::Bind(bind) => bind.target.as_ref(),
                 Operation::SetStatus(status) => status.target.as_ref(),
                 Operation::SetOwner(owner) => owner.target.as_ref(),
+                Operation::Evict(evict) => evict.deletion.as_ref()?.target.as_ref(),
             }
         }
 
@@ -58,6 +59,7 @@ pub mod v1 {
                 Some(Operation::Bind(_)) => "bind",
                 Some(Operation::SetStatus(_)) => "set_status",
                 Some(Operation::SetOwner(_)) => "set_owner",
+                Some(Operation::Evict(_)) => "evict",
                 None => "",
             }
         }

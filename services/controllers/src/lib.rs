@@ -1,5 +1,6 @@
 //! Endpoints, quota checks, garbage collection, namespace deletion and event expiry.
 
+mod budgets;
 mod collector;
 mod deployments;
 mod endpoints;
@@ -59,6 +60,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             never = muster_control::run(EndpointsController::new(&store, &args.advertise_api), &store) => never,
             never = muster_control::run(EventSweeper::new(&store, retention), &store) => never,
             never = deployments::run(&store) => never,
+            never = budgets::run(&store) => never,
             never = quota::run(&store, args.resource_quota_sync_period) => never,
         }
     };

@@ -168,6 +168,7 @@ impl Api {
             Verb::List => list::list(call).await,
             Verb::Watch => watch::watch(call).await,
             Verb::Create if call.address.part == Some(Part::Binding) => write::bind(call).await,
+            Verb::Create if call.address.part == Some(Part::Eviction) => crate::evict::evict(call).await,
             Verb::Create => write::create(call).await,
             Verb::Update => write::update(call).await,
             Verb::Patch => write::patch(call).await,

@@ -26,6 +26,7 @@ impl Verb {
 pub enum Part {
     Attach,
     Binding,
+    Eviction,
     Exec,
     Log,
     PortForward,
@@ -38,6 +39,7 @@ impl Part {
         match self {
             Self::Attach => "attach",
             Self::Binding => "binding",
+            Self::Eviction => "eviction",
             Self::Exec => "exec",
             Self::Log => "log",
             Self::PortForward => "portforward",
@@ -54,7 +56,7 @@ impl Part {
     pub fn verbs(self) -> &'static [Verb] {
         match self {
             Self::Attach | Self::Exec | Self::PortForward => &[Verb::Create, Verb::Get],
-            Self::Binding => &[Verb::Create],
+            Self::Binding | Self::Eviction => &[Verb::Create],
             Self::Log => &[Verb::Get],
             Self::Scale | Self::Status => &[Verb::Get, Verb::Patch, Verb::Update],
         }
@@ -65,6 +67,7 @@ impl Part {
         match self {
             Self::Attach => ("v1", "PodAttachOptions"),
             Self::Binding => ("v1", "Binding"),
+            Self::Eviction => ("policy/v1", "Eviction"),
             Self::Exec => ("v1", "PodExecOptions"),
             Self::PortForward => ("v1", "PodPortForwardOptions"),
             Self::Scale => ("autoscaling/v1", "Scale"),
@@ -105,11 +108,20 @@ pub fn verbs(kind: &Kind) -> &'static [Verb] {
 }
 
 pub fn parts(kind: &Kind) -> impl Iterator<Item = Part> {
-    let all = [Part::Attach, Part::Binding, Part::Exec, Part::Log, Part::PortForward, Part::Scale, Part::Status];
+    let all = [
+        Part::Attach,
+        Part::Binding,
+        Part::Eviction,
+        Part::Exec,
+        Part::Log,
+        Part::PortForward,
+        Part::Scale,
+        Part::Status,
+    ];
     all.into_iter().filter(|part| match part {
         Part::Attach | Part::Exec | Part::PortForward => kind.resource == PODS,
         Part::Scale => kind.has_scale,
         Part::Status => kind.has_status,
-        Part::Binding | Part::Log => kind.extra_subresources.contains(&part.name()),
+        Part::Binding | Part::Eviction | Part::Log => kind.extra_subresources.contains(&part.name()),
     })
 }

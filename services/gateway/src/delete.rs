@@ -33,7 +33,7 @@ struct DeleteOptions {
 }
 
 /// A request without a target. Each option may come in the body or the query, and the body's wins.
-fn read_options(json: &[u8], query: &Query) -> Result<DeleteRequest, ApiError> {
+pub fn read_options(json: &[u8], query: &Query) -> Result<DeleteRequest, ApiError> {
     let parsed = if json.is_empty() { Ok(None) } else { serde_json::from_slice(json) };
     let parsed = parsed.map_err(|error| ApiError::bad_request(format_args!("the body is not a {OPTIONS}: {error}")))?;
     let body: DeleteOptions = parsed.unwrap_or_default();

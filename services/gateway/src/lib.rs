@@ -11,6 +11,7 @@ mod definitions;
 mod delete;
 mod describe;
 mod discovery;
+mod evict;
 mod https;
 mod kubelets;
 mod list;

@@ -196,7 +196,7 @@ impl Builder {
         };
         let answer = match part {
             Some(Part::Log) => content(&["text/plain"], &json!({"type": "string"})),
-            Some(Part::Binding) => content(&[JSON], &json!({"type": "object"})),
+            Some(Part::Binding | Part::Eviction) => content(&[JSON], &json!({"type": "object"})),
             _ => content(&[JSON], &schema),
         };
         let (group, version) = split_api_version(api_version);

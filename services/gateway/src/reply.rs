@@ -94,7 +94,7 @@ pub fn failure(error: &ApiError) -> Response {
     let code = StatusCode::from_u16(error.reason.http_code()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let mut response = json(code, status(error).to_string());
     // Clients repeat any request that gets this header, so it suits only one that certainly did nothing.
-    if error.reason == Reason::TooManyRequests {
+    if error.reason == Reason::TooManyRequests && error.is_transient() {
         response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
     }
     response

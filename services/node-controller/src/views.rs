@@ -27,6 +27,7 @@ pub struct Node {
     pub ready: Option<Condition>,
     pub facts: Facts,
     pub taints: Box<[Taint]>,
+    pub is_cordoned: bool,
     /// Its addresses come from a provider, and not from its kubelet.
     pub is_provided: bool,
 }
@@ -89,6 +90,7 @@ struct StoredNode {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct NodeSpec {
+    unschedulable: bool,
     taints: Box<[Taint]>,
 }
 
@@ -123,6 +125,7 @@ impl From<StoredNode> for Node {
                 .and_then(|port| port.try_into().ok()),
             ready: Condition::find(&status.conditions, READY).cloned(),
             taints: spec.taints,
+            is_cordoned: spec.unschedulable,
             is_provided: metadata.annotations.get(PROVIDER_ANNOTATION).is_some(),
             facts: Facts {
                 capacity: status.capacity,

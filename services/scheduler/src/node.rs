@@ -1,38 +1,33 @@
 //! What the scheduler needs to know of a node.
 
-use muster_objects::{Condition, Labels, Meta, Resources};
+use muster_objects::placement::{NodeTraits, Taint};
+use muster_objects::{Condition, Labels, Resources};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Stored")]
 pub struct Node {
-    pub labels: Labels,
+    pub traits: NodeTraits,
     pub ready: bool,
     pub cordoned: bool,
-    pub taints: Box<[Taint]>,
     pub allocatable: Resources,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub struct Taint {
-    pub key: Box<str>,
-    pub value: Box<str>,
-    pub effect: Box<str>,
-}
-
-impl Taint {
-    pub fn only_discourages(&self) -> bool {
-        &*self.effect == "PreferNoSchedule"
-    }
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Stored {
-    metadata: Meta,
+    metadata: Metadata,
     spec: Spec,
     status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    name: Box<str>,
+    labels: Labels,
+    deletion_timestamp: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -53,9 +48,8 @@ impl From<Stored> for Node {
     fn from(Stored { metadata, spec, status }: Stored) -> Self {
         Self {
             ready: Condition::find(&status.conditions, "Ready").is_some_and(Condition::is_true),
-            cordoned: spec.unschedulable || metadata.is_deleting(),
-            labels: metadata.labels,
-            taints: spec.taints,
+            cordoned: spec.unschedulable || metadata.deletion_timestamp.is_some(),
+            traits: NodeTraits { name: metadata.name, labels: metadata.labels, taints: spec.taints },
             allocatable: status.allocatable,
         }
     }

@@ -9,11 +9,11 @@ use muster_objects::Key;
 
 use crate::pod::{Demand, Pending};
 
-/// A place in line: spares first, then higher priorities, then older pods.
-type Ticket = (Reverse<(bool, i32)>, Timestamp, Key);
+/// A place in line: higher priorities first, then spares, then older pods.
+type Ticket = (Reverse<(i32, bool)>, Timestamp, Key);
 
 fn ticket(key: &Key, pod: &Pending) -> Ticket {
-    (Reverse((pod.demand.is_spare, pod.priority)), pod.created, key.clone())
+    (Reverse((pod.demand.profile.priority, pod.demand.is_spare)), pod.created, key.clone())
 }
 
 /// The parked pods of one demand leave in single file: the first is woken, and each that gets away wakes the next. So
@@ -34,10 +34,14 @@ impl Queue {
         self.pods.len() - self.active.len()
     }
 
+    pub fn get(&self, key: &Key) -> Option<&Arc<Pending>> {
+        self.pods.get(key)
+    }
+
     /// Adds a pod or takes its new version. A parked pod stays parked if it asks for the same and still says why.
     pub fn put(&mut self, key: &Key, pod: Arc<Pending>) {
         if let Some(known) = self.pods.get_mut(key)
-            && (&known.uid, known.priority, &known.demand) == (&pod.uid, pod.priority, &pod.demand)
+            && (&known.uid, &known.demand) == (&pod.uid, &pod.demand)
             && pod.verdict.is_some()
         {
             *known = pod;

@@ -29,7 +29,7 @@ pub const KIND: Kind = Kind {
     has_status: true,
     has_scale: false,
     has_generation: true,
-    extra_subresources: &["log", "binding"],
+    extra_subresources: &["log", "binding", "eviction"],
     selectable_fields: &[
         SelectableField { name: "spec.hostNetwork", path: &["spec", "hostNetwork"], absent: "false" },
         SelectableField::text("spec.nodeName", &["spec", "nodeName"]),

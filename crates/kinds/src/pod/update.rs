@@ -31,6 +31,11 @@ pub fn validate(spec: &Value, old: &Value, at: &Field) {
             at.child("nodeSelector").invalid(&spec["nodeSelector"], "can only be added to");
         }
         rest.set("nodeSelector", old["nodeSelector"].clone());
+        check_required_nodes(spec, old, at);
+        rest.map_at("affinity").set("nodeAffinity", old["affinity"]["nodeAffinity"].clone());
+        if rest["affinity"].entries().next().is_none() && old["affinity"].is_null() {
+            rest.set("affinity", Value::Null);
+        }
     }
     if let Some(path) = first_difference(&rest, old) {
         at.forbidden(format_args!(
@@ -62,6 +67,21 @@ fn check_gates(spec: &Value, old: &Value, at: &Field) {
     for (gate, at) in at.each(spec["schedulingGates"].items()) {
         if !before.contains(gate["name"].text()) {
             at.child("name").forbidden("scheduling gates can be removed, but not added");
+        }
+    }
+}
+
+/// Terms are alternatives, so a new one would widen the choice. Each may only gain expressions at its end.
+fn check_required_nodes(spec: &Value, old: &Value, at: &Field) {
+    const PATH: &str = "affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms";
+    let [terms, before] = [spec, old].map(|spec| PATH.split('.').fold(spec, |part, name| &part[name]).items());
+    let at = at.child(PATH);
+    if !before.is_empty() && terms.len() != before.len() {
+        return at.invalid(terms, "no additions/deletions to non-empty NodeSelectorTerms list are allowed");
+    }
+    for ((term, old), at) in at.each(terms.iter().zip(before)) {
+        if !["matchExpressions", "matchFields"].iter().all(|list| term[list].items().starts_with(old[list].items())) {
+            at.invalid(term, "only additions are allowed (no mutations or deletions)");
         }
     }
 }

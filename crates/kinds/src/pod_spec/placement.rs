@@ -124,6 +124,20 @@ fn check_pod_term(term: &PodAffinityTerm, at: &Field) {
         at.child("namespace").spelled(namespace, names::check_dns_label);
     }
     at.child("topologyKey").present_and_spelled(&term.topology_key, names::check_qualified_name);
+    let (matched, mismatched) = (list_of(&term.match_label_keys), list_of(&term.mismatch_label_keys));
+    check_label_keys(matched, term.label_selector.is_some(), &at.child("matchLabelKeys"));
+    check_label_keys(mismatched, term.label_selector.is_some(), &at.child("mismatchLabelKeys"));
+    let mismatched = BTreeSet::from_iter(mismatched);
+    for (key, at) in at.child("matchLabelKeys").each(matched).filter(|(key, _)| mismatched.contains(key)) {
+        at.invalid(key, "exists in both matchLabelKeys and mismatchLabelKeys");
+    }
+}
+
+fn check_label_keys(keys: &[String], has_selector: bool, at: &Field) {
+    if !keys.is_empty() && !has_selector {
+        at.forbidden("must not be specified when labelSelector is not set");
+    }
+    at.each(keys).for_each(|(key, at)| at.spelled(key, names::check_qualified_name));
 }
 
 fn check_spread(constraints: &[TopologySpreadConstraint], at: &Field) {
@@ -143,5 +157,7 @@ fn check_spread(constraints: &[TopologySpreadConstraint], at: &Field) {
         at.child("nodeAffinityPolicy").one_of_if_set(&constraint.node_affinity_policy, &["Honor", "Ignore"]);
         at.child("nodeTaintsPolicy").one_of_if_set(&constraint.node_taints_policy, &["Honor", "Ignore"]);
         check_label_selector(&constraint.label_selector, &at.child("labelSelector"));
+        let has_selector = constraint.label_selector.is_some();
+        check_label_keys(list_of(&constraint.match_label_keys), has_selector, &at.child("matchLabelKeys"));
     }
 }

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use muster_control::writes;
+use muster_objects::placement::CORDON_TAINT;
 use muster_objects::well_known::{NODES, NOT_READY_TAINT, UNREACHABLE_TAINT};
 use muster_objects::{Condition, time};
 use muster_proto::v1::{Target, Write};
@@ -30,6 +31,7 @@ pub fn update(name: &str, node: &Node, wanted: Wanted, now: Timestamp) -> Option
         (NOT_READY_TAINT, NO_SCHEDULE, wanted.not_ready),
         // A node that answers keeps its pods.
         (NOT_READY_TAINT, NO_EXECUTE, wanted.not_ready.map(|_| false)),
+        (CORDON_TAINT, NO_SCHEDULE, Some(node.is_cordoned)),
     ];
     for (key, effect, wanted) in health.into_iter().chain(pressures) {
         let is_it = |taint: &Taint| (&*taint.key, &*taint.effect) == (key, effect);

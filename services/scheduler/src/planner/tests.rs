@@ -1,5 +1,10 @@
 //! The planner against a model of the store, through a pod cache that lags behind it.
 
+mod preemption;
+mod reference;
+mod rules;
+mod volumes;
+
 use std::collections::{BTreeMap, VecDeque};
 
 use muster_control::{Cache, Update};
@@ -16,6 +21,8 @@ struct World {
     unseen: VecDeque<(Key, Option<Pod>)>,
     pods: Cache<Pod>,
     nodes: Cache<Node>,
+    /// Each claim that was told a node, with that node.
+    selections: Vec<String>,
     now: Timestamp,
 }
 
@@ -33,6 +40,22 @@ fn with(mut object: Value, part: &str, field: &str, value: Value) -> Value {
     object
 }
 
+fn deleting(pod: Value) -> Value {
+    with(pod, "metadata", "deletionTimestamp", json!("2026-01-01T00:00:00Z"))
+}
+
+fn on(node: &str, pod: Value) -> Value {
+    with(pod, "spec", "nodeName", json!(node))
+}
+
+fn view<V: serde::de::DeserializeOwned>(object: &Value) -> V {
+    serde_json::from_str(&object.to_string()).unwrap()
+}
+
+fn added<V: serde::de::DeserializeOwned>(namespace: &str, name: &str, object: Value) -> Change<V> {
+    Change { key: Key::new(namespace, name), old: None, new: Some(Arc::new(view(&object))) }
+}
+
 impl World {
     fn of(nodes: impl IntoIterator<Item = Value>) -> Self {
         let mut world = Self::default();
@@ -41,14 +64,17 @@ impl World {
     }
 
     fn put_node(&mut self, index: usize, node: Option<Value>) {
-        let node = node.map(|node| serde_json::from_str(&node.to_string()).unwrap());
+        let node = node.map(|node| view(&with(node, "metadata", "name", json!(format!("n{index}")))));
         let changes = vec![(Key::cluster_wide(&format!("n{index}")), node)];
         self.planner.node_changed(self.nodes.apply(Update::Changed { changes, version: 0 }).remove(0));
     }
 
     fn put(&mut self, name: &str, pod: Option<Value>) {
-        let view = pod.as_ref().map(|pod| serde_json::from_str(&pod.to_string()).unwrap());
-        self.unseen.push_back((Key::new("n", name), view));
+        let pod = pod.map(|pod| match pod["metadata"]["namespace"] {
+            Value::Null => with(pod, "metadata", "namespace", json!("n")),
+            _ => pod,
+        });
+        self.unseen.push_back((Key::new("n", name), pod.as_ref().map(view)));
         match pod {
             Some(pod) => self.stored.insert(name.into(), pod),
             None => self.stored.remove(name),
@@ -65,23 +91,36 @@ impl World {
     /// Gives the number of writes.
     fn plan(&mut self, store_refuses: bool) -> usize {
         let (decisions, _) = self.planner.plan(self.now);
-        for Decision { key, choice, .. } in &decisions {
+        for Decision { key, step, .. } in &decisions {
             let Some(pod) = self.stored.get(&*key.name).filter(|_| !store_refuses).cloned() else {
                 self.planner.refused(key);
                 continue;
             };
             assert!(pod["spec"]["nodeName"].is_null(), "{key} is placed already");
-            let verdict =
-                |why| json!([{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": why}]);
-            self.put(
-                &key.name,
-                Some(match choice {
-                    Ok(node) => with(pod, "spec", "nodeName", json!(node)),
-                    Err(why) => with(pod, "status", "conditions", verdict(why)),
-                }),
-            );
+            match step {
+                Step::Bind(node) => self.put(&key.name, Some(with(pod, "spec", "nodeName", json!(**node)))),
+                Step::Wait { verdict, nominated } => {
+                    let condition = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": **verdict});
+                    let pod = with(pod, "status", "nominatedNodeName", json!(nominated.as_deref().unwrap_or("")));
+                    self.put(&key.name, Some(with(pod, "status", "conditions", json!([condition]))));
+                }
+                Step::Preempt { key, .. } => self.put(&key.name, Some(deleting(self.stored[&*key.name].clone()))),
+                Step::SelectNode { claim, node, .. } => self.selections.push(format!("{} {node}", claim.name)),
+            }
         }
         decisions.len()
+    }
+
+    /// As [`Self::settle`], but the clock stands still, so no review can make up for a pod that was not woken.
+    fn react(&mut self) {
+        for _ in 0..1000 {
+            self.deliver(usize::MAX);
+            if !self.planner.has_urgent_work() {
+                return;
+            }
+            self.plan(false);
+        }
+        panic!("the planner never rests");
     }
 
     fn settle(&mut self) -> usize {
@@ -105,7 +144,7 @@ impl World {
 
     fn submit(&mut self, name: &str, pod: Value) -> &str {
         self.put(name, Some(pod));
-        self.settle();
+        self.react();
         self.fate(name)
     }
 
@@ -146,6 +185,16 @@ fn a_spare_gets_the_last_room_before_pods_that_have_waited_longer() {
     world.put_node(0, Some(node(1)));
     world.settle();
     assert_eq!((world.fate("spare"), world.cpu_taken("n0")), ("n0", 1));
+}
+
+#[test]
+fn a_spare_does_not_go_before_a_higher_priority() {
+    let mut world = World::of([node(0)]);
+    world.submit("spare", spare(asking(1)));
+    world.submit("urgent", with(asking(1), "spec", "priority", json!(1)));
+    world.put_node(0, Some(node(1)));
+    world.react();
+    assert_eq!((world.fate("urgent"), world.cpu_taken("n0")), ("n0", 1));
 }
 
 #[test]
@@ -226,15 +275,35 @@ fn a_family_spreads_before_load_counts() {
 }
 
 #[test]
+fn a_family_spreads_over_nodes_and_then_zones() {
+    let zoned = |zone| with(node(100), "metadata", "labels", json!({"topology.kubernetes.io/zone": zone}));
+    let mut world = World::of(["a", "a", "a", "b", "c"].map(zoned));
+    let sibling = with(asking(1), "metadata", "ownerReferences", json!([{"uid": "web", "controller": true}]));
+    let nodes = ["a", "b", "c", "d", "e", "f"].map(|name| world.submit(name, sibling.clone()).to_owned());
+    assert_eq!(nodes, ["n0", "n3", "n4", "n1", "n2", "n3"]);
+    world.put_node(4, Some(zoned("a")));
+    world.put("b", None);
+    assert_eq!(world.submit("g", sibling), "n3");
+}
+
+#[test]
+fn no_number_of_idle_tainted_nodes_hides_an_untainted_one() {
+    let tainted = with(node(9), "spec", "taints", json!([{"key": "a", "effect": "PreferNoSchedule"}]));
+    let mut world = World::of([node(9)].into_iter().chain(vec![tainted; 300]));
+    assert_eq!(["a", "b"].map(|name| world.submit(name, asking(1)).to_owned()), ["n0"; 2]);
+}
+
+#[test]
 fn room_for_one_wakes_one_of_thousands_by_priority() {
     let mut world = World::of([node(1)]);
-    world.submit("first", asking(1));
+    world.submit("first", with(asking(1), "spec", "priority", json!(5)));
     (0..2000).for_each(|index| world.put(&format!("p{index}"), Some(asking(1))));
     world.submit("urgent", with(asking(1), "spec", "priority", json!(5)));
     world.put("first", None);
     world.deliver(1);
-    let (decisions, again_after) = world.planner.plan(world.now);
-    assert_eq!((decisions.len(), &*decisions[0].key.name, again_after), (1, "urgent", None));
+    let (decisions, _) = world.planner.plan(world.now);
+    assert_eq!((decisions.len(), &*decisions[0].key.name, world.planner.queue.has_active()), (1, "urgent", false));
+    assert_eq!(world.planner.plan(world.now), (Vec::new(), None));
 }
 
 proptest! {
@@ -256,11 +325,7 @@ proptest! {
             }
             prop_assert!((0..3).all(|index| world.cpu_taken(&format!("n{index}")) <= CPUS[index]), "overcommitted");
         }
-        // The clock stands still, so no review can make up for a pod that was not woken.
-        world.deliver(usize::MAX);
-        while world.plan(false) > 0 {
-            world.deliver(usize::MAX);
-        }
+        world.react();
         for (name, pod) in world.stored.iter().filter(|(_, pod)| pod["spec"]["nodeName"].is_null()) {
             prop_assert_ne!(world.fate(name), "");
             for (key, node) in world.nodes.iter() {

@@ -37,6 +37,7 @@ impl Context<'_> {
         set(metadata, "generation", kind.has_generation.then_some(1));
         if kind.resource == PODS {
             self.give_account(&address.key, &mut object)?;
+            self.fill_priority(name, &mut object)?;
             muster_kinds::tolerate_trouble(&mut object, self.policy.toleration_seconds());
             muster_kinds::fill_from_limit_ranges(&mut object, &self.limit_ranges(&address)?);
         }

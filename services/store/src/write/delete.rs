@@ -1,5 +1,7 @@
 //! Deleting. A request only marks the object. It is removed by whichever write first leaves nothing that holds it.
 
+use std::sync::Arc;
+
 use jiff::{SignedDuration, Timestamp};
 use muster_kinds::Kind;
 use muster_objects::well_known::{DEFAULT_NAMESPACE, FOREGROUND_FINALIZER, NAMESPACES, ORPHAN_FINALIZER};
@@ -7,8 +9,8 @@ use muster_objects::{ApiError, Key, time};
 use muster_proto::v1::{DeleteRequest, Propagation};
 use serde_json::{Map, Value};
 
-use super::{Address, Context, Draft, section, set, take_list};
-use crate::record::text;
+use super::{Context, Draft, section, set, take_list};
+use crate::record::{Record, text};
 use crate::state::Filter;
 
 /// They exist from the first start, and cannot be deleted.
@@ -17,11 +19,15 @@ const GRACE: &str = "deletionGracePeriodSeconds";
 
 impl Context<'_> {
     pub(super) fn delete(&self, request: DeleteRequest) -> Result<Draft, ApiError> {
+        let stored = self.existing(&self.address(request.target.clone())?, "delete", "")?;
+        self.mark_deleted(stored, request)
+    }
+
+    pub(super) fn mark_deleted(&self, stored: Arc<Record>, request: DeleteRequest) -> Result<Draft, ApiError> {
         let unknown = |_| ApiError::bad_request(format_args!("propagation {} is unknown", request.propagation));
         let propagation = Propagation::try_from(request.propagation).map_err(unknown)?;
-        let address = self.address(request.target)?;
-        let mut draft = Draft::of(self.existing(&address, "delete", "")?, request.preconditions)?;
-        let Address { kind, key } = address;
+        let (kind, key) = (stored.kind, stored.key.clone());
+        let mut draft = Draft::of(stored, request.preconditions)?;
         if kind.resource == NAMESPACES {
             if SYSTEM_NAMESPACES.contains(&&*key.name) {
                 return Err(ApiError::forbidden(NAMESPACES, &key.name, "this namespace may not be deleted"));

@@ -14,6 +14,7 @@ mod decode;
 mod delete;
 mod duplicates;
 mod escalation;
+mod evict;
 mod limits;
 mod narrow;
 #[cfg(test)]
@@ -22,6 +23,7 @@ mod ownership;
 mod part;
 mod patch;
 mod pod_account;
+mod priority;
 mod quota;
 #[cfg(test)]
 mod quota_tests;
@@ -106,7 +108,7 @@ impl Context<'_> {
     pub fn decide(&mut self, write: Write) -> Result<Decision, ApiError> {
         let operation = write.operation.ok_or_else(|| ApiError::bad_request("the write has no operation"))?;
         let is_document = matches!(operation, Operation::Create(_) | Operation::Update(_) | Operation::Patch(_));
-        let is_deletion = matches!(operation, Operation::Delete(_));
+        let is_deletion = matches!(operation, Operation::Delete(_) | Operation::Evict(_));
         let mut draft = match operation {
             Operation::Create(request) => self.create_owned(request),
             Operation::Update(request) => self.update(request),
@@ -115,11 +117,13 @@ impl Context<'_> {
             Operation::Bind(request) => self.bind(request),
             Operation::SetStatus(request) => self.set_status(request),
             Operation::SetOwner(request) => self.set_owner(request),
+            Operation::Evict(request) => self.evict(request),
         }?;
         restrict::check(self.caller, &draft)?;
         self.check_escalation(&draft)?;
         cover::guard(self.caller, &mut draft, is_document)?;
         self.check_limit_ranges(&draft)?;
+        self.guard_priority_class(&draft)?;
         self.allocate(&mut draft)?;
         if draft.address.kind.resource == RESOURCE_QUOTAS && is_document && draft.part == Part::Whole {
             self.fill_quota_status(&mut draft)?;

@@ -76,7 +76,7 @@ impl Context<'_> {
         Ok(draft)
     }
 
-    fn merge_conditions(&self, status: &mut Map<String, Value>, news: Vec<Value>, removed: &[String]) {
+    pub(super) fn merge_conditions(&self, status: &mut Map<String, Value>, news: Vec<Value>, removed: &[String]) {
         let mut conditions = take_list(status, "conditions");
         conditions.retain(|condition| !removed.iter().any(|kind| condition["type"] == **kind));
         for mut new in news {

@@ -1,8 +1,11 @@
-//! The objects that always exist: the system namespaces, and the Service `kubernetes`.
+//! The objects that always exist: the system namespaces and priority classes, and the Service `kubernetes`.
 
 use anyhow::{Context, Result, bail};
 use muster_objects::network::first_address;
-use muster_objects::well_known::{API_PORT_NAME, API_SERVICE, DEFAULT_NAMESPACE, NAMESPACES, SERVICES};
+use muster_objects::placement::SYSTEM_PRIORITY_CLASSES;
+use muster_objects::well_known::{
+    API_PORT_NAME, API_SERVICE, DEFAULT_NAMESPACE, NAMESPACES, PRIORITY_CLASSES, SERVICES,
+};
 use muster_objects::{ApiError, Reason};
 use muster_proto::v1::write::Operation;
 use muster_proto::v1::{CreateRequest, DeleteRequest, PatchRequest, PatchType, Target, Write};
@@ -20,6 +23,8 @@ impl<B: Backend> Writer<B> {
     pub async fn create_system_objects(&mut self) -> Result<()> {
         let namespace = |name| create(NAMESPACES, &json!({"metadata": {"name": name}}));
         let mut writes: Vec<_> = SYSTEM_NAMESPACES.iter().map(namespace).collect();
+        let class = |(name, value)| create(PRIORITY_CLASSES, &json!({"metadata": {"name": name}, "value": value}));
+        writes.extend(SYSTEM_PRIORITY_CLASSES.map(class));
         let address = first_address(self.policy.ranges.cluster_ips);
         let holder = self.state().lock().ledger().holder(Pool::ClusterIps, address.to_bits()).cloned();
         match holder {
