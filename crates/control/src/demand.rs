@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 
+use futures_util::future::select_all;
 use muster_proto::v1::Collection;
 use serde::de::IgnoredAny;
 
@@ -9,7 +10,17 @@ use crate::{Mirror, Store};
 
 /// Starts `work` when `resource` gets its first object, and drops it when the last one is gone.
 pub async fn while_any(store: &Store, resource: &str, work: impl AsyncFn() -> Infallible) -> Infallible {
-    let mut objects = Mirror::<IgnoredAny>::new(store, Collection::all(resource));
+    while_any_of(store, [resource], work).await
+}
+
+/// As [`while_any`], for work that several resources share.
+pub async fn while_any_of<const N: usize>(
+    store: &Store,
+    resources: [&str; N],
+    work: impl AsyncFn() -> Infallible,
+) -> Infallible {
+    const { assert!(N > 0) };
+    let mut objects = resources.map(|resource| Mirror::new(store, Collection::all(resource)));
     loop {
         until_empty_is(false, &mut objects).await;
         tokio::select! {
@@ -20,8 +31,8 @@ pub async fn while_any(store: &Store, resource: &str, work: impl AsyncFn() -> In
     }
 }
 
-async fn until_empty_is(wanted: bool, objects: &mut Mirror<IgnoredAny>) {
-    while objects.iter().next().is_none() != wanted {
-        objects.changed().await;
+async fn until_empty_is(wanted: bool, mirrors: &mut [Mirror<IgnoredAny>]) {
+    while mirrors.iter().all(|objects| objects.iter().next().is_none()) != wanted {
+        select_all(mirrors.iter_mut().map(|objects| Box::pin(objects.changed()))).await;
     }
 }

@@ -3,7 +3,10 @@
 //! A kind is one module and one line in [`all`]. Routing, storage and watches are generic over the registry.
 
 mod config_map;
+mod controller_revision;
+mod cron_job;
 pub mod custom;
+mod daemon_set;
 mod definition;
 mod deployment;
 mod disruption_budget;
@@ -11,6 +14,8 @@ mod endpoint_slice;
 mod endpoints;
 mod event;
 mod field;
+mod indexes;
+mod job;
 mod json;
 mod kind;
 mod lease;
@@ -30,13 +35,16 @@ mod secret;
 mod service;
 mod service_account;
 mod signing_key;
+mod stateful_set;
 mod storage;
 mod stored_only;
 mod table;
 mod unheeded;
 mod workload;
 
+pub use cron_job::{Schedule, time_zone};
 pub use definition::{Names, settle_definition};
+pub use indexes::Indexes;
 pub use kind::{Kind, SelectableField};
 pub use limit_range::{fill_from_limit_ranges, limit_range_violations};
 pub use pod::tolerate_trouble;
@@ -63,10 +71,15 @@ pub fn all() -> &'static [Kind] {
         secret::KIND,
         service_account::KIND,
         service::KIND,
+        controller_revision::KIND,
+        daemon_set::KIND,
         deployment::KIND,
         replica_set::KIND,
         storage::class::KIND,
         definition::KIND,
+        stateful_set::KIND,
+        cron_job::KIND,
+        job::KIND,
         endpoint_slice::KIND,
         lease::KIND,
         disruption_budget::KIND,

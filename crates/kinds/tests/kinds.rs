@@ -46,7 +46,12 @@ fn sample(part: &str, patch: Value) -> Value {
     if part == "service" {
         object["spec"] = json!({"ports": [{"port": 80}]});
     }
-    if ["deployment", "replicaset"].contains(&part) {
+    if ["job", "cronjob"].contains(&part) {
+        let mut job = json!({"template": template});
+        job["template"]["spec"]["restartPolicy"] = "Never".into();
+        object["spec"] = if part == "job" { job } else { json!({"schedule": "@daily", "jobTemplate": {"spec": job}}) };
+    }
+    if ["deployment", "replicaset", "daemonset", "statefulset"].contains(&part) {
         object["spec"] = json!({"selector": {"matchLabels": {"app": "web"}}, "template": template});
     }
     object["apiVersion"] = kind_of(&object).api_version.into();

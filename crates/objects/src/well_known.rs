@@ -54,6 +54,8 @@ pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 pub const FOREGROUND_FINALIZER: &str = "foregroundDeletion";
 /// Holds an owner until its dependents have been released.
 pub const ORPHAN_FINALIZER: &str = "orphan";
+/// Holds a Job's pod until the Job has counted it.
+pub const JOB_TRACKING_FINALIZER: &str = "batch.kubernetes.io/job-tracking";
 
 /// On a Node that was joined: the hash of the claim that its machine keeps.
 pub const CLAIM_ANNOTATION: &str = "muster.io/join-claim";

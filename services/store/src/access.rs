@@ -16,6 +16,7 @@ use std::sync::Arc;
 use muster_kinds::SIGNING_KEY;
 use muster_objects::ApiError;
 use muster_objects::Key;
+use muster_objects::well_known::{CONTROLLER_REVISIONS, CRON_JOBS, DAEMON_SETS, JOBS, STATEFUL_SETS};
 use muster_objects::well_known::{
     CUSTOM_RESOURCE_DEFINITIONS, DEPLOYMENTS, ENDPOINT_SLICES, ENDPOINTS, EVENTS, LIMIT_RANGES, NODES, PODS,
     REPLICA_SETS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS, SERVICES,
@@ -85,6 +86,14 @@ fn rules_of(service: Service) -> &'static [Rule] {
         Service::Controllers => &[
             (&["get", "list", "watch", "patch", "delete"], ANY, ""),
             (PATCH, ANY, OWNERS),
+            (&["create"], PODS, ""),
+            (&["create"], muster_objects::well_known::PERSISTENT_VOLUME_CLAIMS, ""),
+            (&["create"], CONTROLLER_REVISIONS, ""),
+            (&["create"], JOBS, ""),
+            (PATCH, DAEMON_SETS, "status"),
+            (PATCH, STATEFUL_SETS, "status"),
+            (PATCH, JOBS, "status"),
+            (PATCH, CRON_JOBS, "status"),
             (&["create", "update"], ENDPOINTS, ""),
             (&["create", "update"], ENDPOINT_SLICES, ""),
             (&["create"], REPLICA_SETS, ""),

@@ -6,7 +6,7 @@ mod plan;
 mod rollouts;
 mod sizes;
 mod status;
-mod template;
+pub(crate) mod template;
 mod view;
 
 use std::convert::Infallible;

@@ -50,9 +50,13 @@ pub struct Template {
 }
 
 impl Template {
+    pub fn value(&self) -> Value {
+        serde_json::from_str(self.raw.get()).unwrap_or_default()
+    }
+
     /// The template of the ReplicaSet with this hash, and its labels.
     pub fn hashed(&self, hash: &str) -> (Value, Labels) {
-        let mut template: Value = serde_json::from_str(self.raw.get()).unwrap_or_default();
+        let mut template = self.value();
         template["metadata"]["labels"][HASH_LABEL] = hash.into();
         let labels = Labels::deserialize(&template["metadata"]["labels"]).unwrap_or_default();
         (template, labels)
