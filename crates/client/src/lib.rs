@@ -15,4 +15,4 @@ pub use api::Api;
 pub use apply::apply_manifests;
 pub use commands::{Command, run};
 pub use kubeconfig::{failover_kubeconfig_text, kubeconfig_text};
-pub use manifest::{Manifest, read_manifests};
+pub use manifest::{Manifest, parse_manifests, read_manifests};

@@ -47,7 +47,7 @@ pub use definition::{Names, settle_definition};
 pub use indexes::Indexes;
 pub use kind::{Kind, SelectableField};
 pub use limit_range::{fill_from_limit_ranges, limit_range_violations};
-pub use pod::tolerate_trouble;
+pub use pod::{is_mirror, take_ephemeral_containers, tolerate_trouble};
 pub use service::{needs_health_check_port, needs_node_ports};
 pub use signing_key::SIGNING_KEY;
 pub use table::Column;

@@ -6,7 +6,6 @@ use serde_json::Value;
 
 use crate::field::{self, Field};
 use crate::json::Read;
-use crate::pod_spec;
 
 /// Enough to be noticed. Each warning is a header of the reply, and headers are bounded.
 const MAX_WARNINGS: usize = 16;
@@ -52,7 +51,6 @@ impl UnheededField {
     }
 }
 
-const NO_MESSAGES: &str = "termination messages are not collected";
 const NO_CONFIG: &str = "pods cannot read ConfigMaps or Secrets, so the pod will not start";
 const ANNOTATIONS: &str = "metadata.annotations";
 const NO_IPV6: &str = "the cluster's network has only IPv4";
@@ -85,12 +83,8 @@ pub(crate) const POD: &[UnheededField] = &[
         .when(|medium| medium != "Memory"),
     pod("spec.containers[*].volumeMounts[*].recursiveReadOnly", "Enabled is not supported, so the pod will not start")
         .when(|mode| mode == "Enabled"),
-    pod("spec.containers[*].lifecycle", "hooks are not run"),
+    pod("spec.containers[*].lifecycle.stopSignal", "the image's stop signal is used"),
     pod("spec.containers[*].resizePolicy", "running containers are not resized"),
-    pod("spec.containers[*].terminationMessagePath", NO_MESSAGES).when(|path| path != pod_spec::TERMINATION_LOG),
-    pod("spec.containers[*].terminationMessagePolicy", NO_MESSAGES).when(|policy| policy != "File"),
-    pod("spec.activeDeadlineSeconds", "the pod is not stopped at its deadline"),
-    pod("spec.readinessGates", "readiness depends on the containers alone"),
     pod("spec.imagePullSecrets", "images are pulled without credentials"),
     pod("spec.resources.requests", "only the containers' own requests count"),
 ];

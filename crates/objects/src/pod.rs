@@ -8,6 +8,10 @@ use crate::Resources;
 
 /// Starts the name of the volume in which the store gives a pod its account's token.
 pub const TOKEN_VOLUME_PREFIX: &str = "kube-api-access-";
+/// Marks the mirror of a static pod, and holds the UID under which its node runs that pod.
+pub const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+/// On a static pod and its mirror: `file` or `http`.
+pub const SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {

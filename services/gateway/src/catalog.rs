@@ -26,6 +26,7 @@ impl Verb {
 pub enum Part {
     Attach,
     Binding,
+    EphemeralContainers,
     Eviction,
     Exec,
     Log,
@@ -39,6 +40,7 @@ impl Part {
         match self {
             Self::Attach => "attach",
             Self::Binding => "binding",
+            Self::EphemeralContainers => "ephemeralcontainers",
             Self::Eviction => "eviction",
             Self::Exec => "exec",
             Self::Log => "log",
@@ -58,7 +60,7 @@ impl Part {
             Self::Attach | Self::Exec | Self::PortForward => &[Verb::Create, Verb::Get],
             Self::Binding | Self::Eviction => &[Verb::Create],
             Self::Log => &[Verb::Get],
-            Self::Scale | Self::Status => &[Verb::Get, Verb::Patch, Verb::Update],
+            Self::EphemeralContainers | Self::Scale | Self::Status => &[Verb::Get, Verb::Patch, Verb::Update],
         }
     }
 
@@ -71,7 +73,7 @@ impl Part {
             Self::Exec => ("v1", "PodExecOptions"),
             Self::PortForward => ("v1", "PodPortForwardOptions"),
             Self::Scale => ("autoscaling/v1", "Scale"),
-            Self::Log | Self::Status => (of.api_version, of.kind),
+            Self::EphemeralContainers | Self::Log | Self::Status => (of.api_version, of.kind),
         }
     }
 }
@@ -111,6 +113,7 @@ pub fn parts(kind: &Kind) -> impl Iterator<Item = Part> {
     let all = [
         Part::Attach,
         Part::Binding,
+        Part::EphemeralContainers,
         Part::Eviction,
         Part::Exec,
         Part::Log,
@@ -122,6 +125,6 @@ pub fn parts(kind: &Kind) -> impl Iterator<Item = Part> {
         Part::Attach | Part::Exec | Part::PortForward => kind.resource == PODS,
         Part::Scale => kind.has_scale,
         Part::Status => kind.has_status,
-        Part::Binding | Part::Eviction | Part::Log => kind.extra_subresources.contains(&part.name()),
+        Part::Binding | Part::EphemeralContainers | Part::Eviction | Part::Log => kind.extra_subresources.contains(&part.name()),
     })
 }

@@ -158,6 +158,7 @@ impl Address {
         match self.part {
             Some(Part::Status) => Subresource::Status,
             Some(Part::Scale) => Subresource::Scale,
+            Some(Part::EphemeralContainers) => Subresource::EphemeralContainers,
             _ => Subresource::Unspecified,
         }
     }

@@ -41,6 +41,8 @@ pub struct Access<'a> {
 
 /// The subresource under which adopting and releasing are judged, so that they need no right to patch anything else.
 pub const OWNERS: &str = "owners";
+/// The same for a kubelet's creation of a mirror pod.
+pub const MIRROR: &str = "mirror";
 
 pub const TOKEN_REVIEWS: &str = "tokenreviews.authentication.k8s.io";
 
@@ -125,6 +127,7 @@ const OWN_NODE: &[Rule] = &[(&["get", "list", "watch", "create", "patch"], NODES
 const OWN_PODS: &[Rule] = &[
     (&["get", "list", "watch", "delete"], PODS, ""),
     (PATCH, PODS, "status"),
+    (&["create"], PODS, MIRROR),
     (&["create"], SERVICE_ACCOUNTS, "token"),
 ];
 

@@ -10,7 +10,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use muster_objects::{ApiError, Cause};
 use muster_schema::Schema;
 use serde_json::Value;
@@ -38,6 +38,18 @@ pub struct Manifest {
 /// It fails if there are none, or if any has an unknown field or a value of the wrong type.
 pub fn read_manifests(paths: &[PathBuf]) -> anyhow::Result<Vec<Manifest>> {
     let manifests = read_unchecked(paths)?;
+    Faults::check(manifests.iter().flat_map(Manifest::schema_faults).collect())?;
+    Ok(manifests)
+}
+
+/// As [`read_manifests`], for content that is at hand, and may hold no object. Faults call it `name`.
+pub fn parse_manifests(name: &str, content: &[u8]) -> anyhow::Result<Vec<Manifest>> {
+    let (name, mut manifests) = (Arc::from(printable(name)), Vec::new());
+    let documents = parse_documents(content).map_err(|error| anyhow!("{name}:{}: {}", error.line, error.why))?;
+    for document in documents {
+        Manifest::new(&name, document.value, document.lines).unpack(&mut manifests);
+    }
+    Faults::check(manifests.iter().filter_map(Manifest::identity_fault).collect())?;
     Faults::check(manifests.iter().flat_map(Manifest::schema_faults).collect())?;
     Ok(manifests)
 }

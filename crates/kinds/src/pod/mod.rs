@@ -1,6 +1,8 @@
 //! Pods. What they share with pod templates is in `pod_spec`.
 
 mod defaults;
+mod ephemeral;
+mod mirror;
 mod row;
 mod update;
 
@@ -9,6 +11,8 @@ use muster_objects::{names, well_known};
 use serde_json::Value;
 
 pub use self::defaults::tolerate_trouble;
+pub use self::ephemeral::take_ephemeral_containers;
+pub use self::mirror::is_mirror;
 use crate::field::{Field, list_of, text_of};
 use crate::json::Read;
 use crate::kind::Rules;
@@ -29,7 +33,7 @@ pub const KIND: Kind = Kind {
     has_status: true,
     has_scale: false,
     has_generation: true,
-    extra_subresources: &["log", "binding", "eviction"],
+    extra_subresources: &["log", "binding", "ephemeralcontainers", "eviction"],
     selectable_fields: &[
         SelectableField { name: "spec.hostNetwork", path: &["spec", "hostNetwork"], absent: "false" },
         SelectableField::text("spec.nodeName", &["spec", "nodeName"]),
@@ -60,6 +64,7 @@ impl Rules for Pods {
 
     fn validate(&self, pod: &Value, old: Option<&Value>, root: &Field) {
         pod_spec::check_annotations(&pod["metadata"]["annotations"], &root.child("metadata.annotations"));
+        mirror::validate(pod, old, root);
         // The spec passed when it was stored, so a change of labels or owners need not pay for it again.
         if old.is_some_and(|old| old["spec"] == pod["spec"]) {
             return;
@@ -75,8 +80,10 @@ impl Rules for Pods {
             }
         }
         if let Some(old) = old {
-            update::validate(&pod["spec"], &old["spec"], &at);
-        } else if !text_of(&spec.node_name).is_empty() && !list_of(&spec.scheduling_gates).is_empty() {
+            return update::validate(&pod["spec"], &old["spec"], &at);
+        }
+        pod_spec::forbid_ephemeral_containers(&pod["spec"], &at);
+        if !text_of(&spec.node_name).is_empty() && !list_of(&spec.scheduling_gates).is_empty() {
             at.child("nodeName").forbidden("cannot be set while the pod has scheduling gates");
         }
     }

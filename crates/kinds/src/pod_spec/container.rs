@@ -1,13 +1,28 @@
-//! Validation of a pod's containers and init containers.
+//! Validation of a pod's containers, of every kind.
 
 use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use muster_objects::names;
+use serde_json::Value;
 
 use super::volumes::{self, Volumes};
 use super::{chosen, container_lists, environment, network, probes, resources, security};
 use crate::field::{Field, list_of, text_of};
+use crate::json::Read;
+
+/// An ephemeral container gets no room, serves nothing and is never restarted.
+const NOT_EPHEMERAL: [&str; 9] = [
+    "lifecycle",
+    "livenessProbe",
+    "ports",
+    "readinessProbe",
+    "resizePolicy",
+    "resources",
+    "restartPolicy",
+    "restartPolicyRules",
+    "startupProbe",
+];
 
 pub fn check_all(spec: &PodSpec, volumes: &Volumes, at: &Field) {
     if spec.containers.is_empty() {
@@ -23,6 +38,34 @@ pub fn check_all(spec: &PodSpec, volumes: &Volumes, at: &Field) {
             if check_role(container, list == "initContainers", &at) {
                 probes::check(container, spec.termination_grace_period_seconds.unwrap_or_default(), &at);
             }
+        }
+    }
+}
+
+pub fn check_ephemeral(spec: &PodSpec, list: &Value, volumes: &Volumes, at: &Field) {
+    let is_lasting = |name: &str| container_lists(spec).iter().flat_map(|list| list.1).any(|each| each.name == name);
+    let mut taken = BTreeSet::new();
+    for (value, at) in at.each(list.items()) {
+        let Some(container) = at.decode::<Container>(value) else { continue };
+        check(&container, volumes, &at);
+        let (name, target) = (value["name"].text(), value["targetContainerName"].text());
+        if is_lasting(name) || !taken.insert(name) {
+            at.child("name").duplicate(name);
+        }
+        if !target.is_empty() && !is_lasting(target) {
+            at.child("targetContainerName").not_found(target);
+        }
+        let forbid = |fields: &[&str], value: &Value, at: &Field| {
+            for field in fields.iter().filter(|field| !value[field].is_blank()) {
+                at.child(field).forbidden("cannot be set for an Ephemeral Container");
+            }
+        };
+        forbid(&NOT_EPHEMERAL, value, &at);
+        for (mount, at) in at.child("volumeMounts").each(value["volumeMounts"].items()) {
+            forbid(&["subPath", "subPathExpr"], mount, &at);
+        }
+        if value["securityContext"]["procMount"] == "Unmasked" && spec.host_users != Some(false) {
+            at.child("securityContext.procMount").invalid("Unmasked", "needs hostUsers: false");
         }
     }
 }

@@ -3,10 +3,10 @@
 use muster_objects::Quantity;
 use serde_json::Value;
 
-use super::CONTAINER_LISTS;
+use super::{CONTAINER_LISTS, EPHEMERAL_CONTAINERS};
 use crate::json::{Edit, Read};
 
-pub const TERMINATION_LOG: &str = "/dev/termination-log";
+const TERMINATION_LOG: &str = "/dev/termination-log";
 const FILE_MODE: i32 = 0o644;
 
 pub fn fill_defaults(spec: &mut Value) {
@@ -22,7 +22,7 @@ pub fn fill_defaults(spec: &mut Value) {
     if let Some(resources) = spec.get_mut("resources") {
         round_requirements(resources);
     }
-    for list in CONTAINER_LISTS {
+    for list in CONTAINER_LISTS.into_iter().chain([EPHEMERAL_CONTAINERS]) {
         spec.items_at(list).for_each(fill_container);
     }
     spec.items_at("volumes").for_each(fill_volume);

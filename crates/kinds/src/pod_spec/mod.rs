@@ -15,16 +15,18 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use muster_objects::names;
 use serde_json::Value;
 
-pub use self::defaults::{TERMINATION_LOG, fill_defaults, round_amounts};
+pub use self::defaults::{fill_defaults, round_amounts};
 pub use self::network::{PORTS, check_ip, check_port_name};
 pub use self::placement::TAINT_EFFECTS;
 pub use self::placement::check_node_term;
 pub use self::resources::{check_amount, check_resource_name};
 pub use self::volumes::{HOST_PATH_TYPES, check_no_way_up};
 use crate::field::{Field, list_of};
+use crate::json::Read;
 use crate::metadata;
 
 pub const CONTAINER_LISTS: [&str; 2] = ["containers", "initContainers"];
+pub const EPHEMERAL_CONTAINERS: &str = "ephemeralContainers";
 const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 
 /// Each of [`CONTAINER_LISTS`] with its containers.
@@ -41,6 +43,7 @@ pub fn validate_template(template: &Value, at: &Field) {
         check_annotations(&template["metadata"]["annotations"], &at.child("annotations"));
     }
     validate(&template["spec"], &at.child("spec"));
+    forbid_ephemeral_containers(&template["spec"], &at.child("spec"));
 }
 
 /// The annotations that mean something on a pod.
@@ -73,10 +76,15 @@ pub fn validate(value: &Value, at: &Field) -> Option<PodSpec> {
     {
         at.child("os").one_of(&os.name, &["linux", "windows"]);
     }
-    if !list_of(&spec.ephemeral_containers).is_empty() {
-        at.child("ephemeralContainers").forbidden("ephemeral containers are not supported");
-    }
+    container::check_ephemeral(&spec, &value[EPHEMERAL_CONTAINERS], &volumes, &at.child(EPHEMERAL_CONTAINERS));
     Some(spec)
+}
+
+/// For a new pod, or a template.
+pub fn forbid_ephemeral_containers(spec: &Value, at: &Field) {
+    if !spec[EPHEMERAL_CONTAINERS].is_blank() {
+        at.child(EPHEMERAL_CONTAINERS).forbidden("they can only be added to a pod that exists, as kubectl debug does");
+    }
 }
 
 /// The alternatives of a union that are given, by name.

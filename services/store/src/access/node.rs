@@ -38,7 +38,8 @@ fn names(pod: &Arc<Record>, resource: &str, name: &str) -> bool {
     let spec = &object["spec"];
     let volumes = || items(&spec["volumes"]).iter();
     let is_in_environment = |whole: &str, key: &str| {
-        let mut containers = ["containers", "initContainers"].into_iter().flat_map(|list| items(&spec[list]));
+        let lists = ["containers", "initContainers", "ephemeralContainers"];
+        let mut containers = lists.into_iter().flat_map(|list| items(&spec[list]));
         containers.any(|container| {
             items(&container["envFrom"]).iter().any(|source| source[whole]["name"] == name)
                 || items(&container["env"]).iter().any(|variable| variable["valueFrom"][key]["name"] == name)

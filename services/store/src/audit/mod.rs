@@ -95,7 +95,7 @@ fn metadata(json: &[u8]) -> Metadata {
 fn describe(caller: &Identity, write: &Write) -> Value {
     let part = |subresource: Subresource| match subresource.as_str_name().trim_start_matches("SUBRESOURCE_") {
         "UNSPECIFIED" => String::new(),
-        name => name.to_lowercase(),
+        name => name.to_lowercase().replace('_', ""),
     };
     let mut target = write.target().cloned().unwrap_or_default();
     let (verb, subresource, options): (_, String, Option<&WriteOptions>) = match &write.operation {

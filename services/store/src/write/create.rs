@@ -21,7 +21,7 @@ impl Context<'_> {
         let metadata = &object["metadata"];
         let namespace = namespace_for(kind, &request.namespace, text(&metadata["namespace"]))?;
         let address = Address { kind, key: self.key_for(kind, namespace, metadata) };
-        address.access("create", "").check(self.caller, self.state)?;
+        self.authorize_creation(&address, &object)?;
         if !metadata["resourceVersion"].is_null() {
             return Err(ApiError::bad_request("metadata.resourceVersion must not be set on an object to be created"));
         }

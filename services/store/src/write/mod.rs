@@ -16,6 +16,7 @@ mod duplicates;
 mod escalation;
 mod evict;
 mod limits;
+mod mirror;
 mod narrow;
 #[cfg(test)]
 mod network_tests;
@@ -23,6 +24,8 @@ mod ownership;
 mod part;
 mod patch;
 mod pod_account;
+#[cfg(test)]
+mod pod_tests;
 mod priority;
 mod quota;
 #[cfg(test)]

@@ -14,6 +14,7 @@ pub enum Part {
     Whole,
     Status,
     Scale,
+    EphemeralContainers,
 }
 
 /// Where the object says how many replicas it wants, made if need be.
@@ -28,6 +29,9 @@ impl Part {
             Ok(Subresource::Unspecified) => (Self::Whole, true),
             Ok(Subresource::Status) => (Self::Status, kind.has_status),
             Ok(Subresource::Scale) => (Self::Scale, kind.has_scale),
+            Ok(Subresource::EphemeralContainers) => {
+                (Self::EphemeralContainers, kind.extra_subresources.contains(&Self::EphemeralContainers.name()))
+            }
             Err(_) => return Err(ApiError::bad_request(format_args!("subresource {subresource} is unknown"))),
         };
         let absent =
@@ -41,6 +45,7 @@ impl Part {
             Self::Whole => "",
             Self::Status => "status",
             Self::Scale => "scale",
+            Self::EphemeralContainers => "ephemeralcontainers",
         }
     }
 

@@ -14,6 +14,9 @@ const AUTOMOUNT: &str = "automountServiceAccountToken";
 
 impl Context<'_> {
     pub(super) fn give_account(&mut self, key: &Key, pod: &mut Value) -> Result<(), ApiError> {
+        if muster_kinds::is_mirror(pod) {
+            return Ok(());
+        }
         let named = ["serviceAccountName", "serviceAccount"].map(|field| text(&pod["spec"][field]));
         let name = named.into_iter().find(|name| !name.is_empty()).unwrap_or(DEFAULT_ACCOUNT).to_owned();
         let account = match self.get(kind_of(SERVICE_ACCOUNTS)?, &Key::new(&key.namespace, &name)) {

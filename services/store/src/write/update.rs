@@ -95,6 +95,12 @@ impl Context<'_> {
                 // Warnings about the rest of the spec are not about this write.
                 revise(kind, &mut draft.object, scaled).map(|_| Vec::new())
             }
+            Part::EphemeralContainers => {
+                let before = draft.object.clone();
+                let taken = muster_kinds::take_ephemeral_containers(&mut draft.object, &proposed);
+                count_generation(&mut draft.object, &before);
+                taken.map(|()| Vec::new())
+            }
             Part::Status => {
                 *section(&mut draft.object, "status") = std::mem::take(section(&mut proposed, "status"));
                 kind.check_status(&draft.object["status"]).map(|()| Vec::new())
@@ -136,12 +142,18 @@ fn revise(kind: &Kind, object: &mut Value, mut proposed: Value) -> Result<Vec<St
         set(members(&mut proposed), "status", object["status"].clone());
     }
     let warnings = kind.prepare_update(&mut proposed, object)?;
-    if kind.has_generation && !wishes(object).eq(wishes(&proposed)) {
-        let generation = old_metadata["generation"].as_i64().unwrap_or(0).saturating_add(1);
-        set(section(&mut proposed, "metadata"), "generation", generation);
+    if kind.has_generation {
+        count_generation(&mut proposed, object);
     }
     *object = proposed;
     Ok(warnings)
+}
+
+fn count_generation(new: &mut Value, old: &Value) {
+    if !wishes(old).eq(wishes(new)) {
+        let generation = old["metadata"]["generation"].as_i64().unwrap_or(0).saturating_add(1);
+        set(section(new, "metadata"), "generation", generation);
+    }
 }
 
 /// What an object asks for: all but its metadata and status.
