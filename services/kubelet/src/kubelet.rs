@@ -18,6 +18,7 @@ use crate::machine::capacity::{DEFAULT_MAX_PODS, Reservation};
 use crate::machine::network::{self, PodRange};
 use crate::machine::{Gauge, Machine, system};
 use crate::node::Node;
+use crate::pod_flags::PodFlags;
 use crate::pod_range::RangeKeeper;
 use crate::registration::Disowned;
 use crate::runtime::cri::{self, Cri, check_cri};
@@ -31,6 +32,8 @@ pub struct Args {
     service: ServiceFlags,
     #[command(flatten)]
     store: StoreFlags,
+    #[command(flatten)]
+    pods: PodFlags,
     /// Folder for the pods' logs and volumes, and for a private containerd's images
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
@@ -117,6 +120,9 @@ pub async fn run(args: Args) -> Result<()> {
     let name = identity.node_name().with_context(|| format!("--credentials: {:?} is not a node", identity.user()))?;
     args.check_paths()?;
     let uses_cri = args.uses_cri()?;
+    if let Some(flag) = args.pods.needing_containers().filter(|_| !uses_cri) {
+        bail!("{flag} cannot be used with the process runtime");
+    }
     let address = args.address(uses_cri)?;
     let store = Store::connect(&credentials, &args.store)?;
     let _lock = DirectoryLock::take(&args.data_dir)?;
@@ -127,6 +133,8 @@ pub async fn run(args: Args) -> Result<()> {
         let socket = args.container_runtime_endpoint.as_deref();
         let settings = cri::Settings {
             node: name,
+            cgroup_driver: args.pods.cgroup_driver,
+            seccomp_default: args.pods.seccomp_default,
             data_dir: &data_dir,
             socket,
             image_archives: &args.image_archive,
@@ -149,6 +157,7 @@ pub async fn run(args: Args) -> Result<()> {
     let reservations = args.system_reserved.into_iter().chain(args.kube_reserved).collect();
     let machine = Machine::measure(name, address, system::describe(), gauge, reservations);
     let agent = Agent::new(machine, runtime, store, saved);
+    agent.policy.get_or_init(|| args.pods.policy());
     if let Some(port) = args.proxy_port {
         let host = Some(server.address()?.ip()).filter(|host| !host.is_unspecified()).unwrap_or(address);
         agent.proxy.get_or_init(|| LocalProxy { address: (host, port).into(), credentials: credentials.clone() });

@@ -17,6 +17,7 @@ mod machine;
 mod node;
 mod pauses;
 mod pod;
+mod pod_flags;
 mod pod_range;
 mod probes;
 mod registration;

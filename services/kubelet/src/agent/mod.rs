@@ -5,6 +5,7 @@
 
 mod bound;
 mod drain;
+mod last_words;
 mod outbox;
 mod probers;
 mod report;
@@ -12,6 +13,7 @@ mod roster;
 mod saved;
 mod stale;
 mod steps;
+mod stopping;
 mod worker;
 
 use std::sync::{Arc, Mutex, OnceLock};
@@ -37,7 +39,7 @@ pub use self::saved::Saved;
 use self::stale::Gate;
 use self::worker::Worker;
 use crate::machine::Machine;
-use crate::pod::spec::MIN_GRACE;
+use crate::pod::spec::{self, MIN_GRACE};
 use crate::runtime::{Runtime, Uid, Wakes, Woken};
 use crate::support::lock;
 
@@ -47,12 +49,21 @@ const RETRY: Backoff = Backoff { first: Duration::from_millis(100), longest: Dur
 /// [`RETRY`] between them, this many span three seconds.
 const SHUTDOWN_SWEEPS: u32 = 7;
 
+/// How a real node treats its pods.
+pub struct Policy {
+    pub max_back_off: Duration,
+    /// Patterns.
+    pub unsafe_sysctls: Vec<String>,
+}
+
 pub struct Agent {
     pub machine: Arc<Machine>,
     pub runtime: Box<dyn Runtime>,
     pub store: Store,
     /// Set at start, on a node that has a proxy.
     pub proxy: OnceLock<LocalProxy>,
+    /// Set at start, on a real node.
+    pub policy: OnceLock<Policy>,
     outbox: Outbox,
     events: Option<Recorder>,
     probers: Probers,
@@ -70,6 +81,7 @@ impl Agent {
         Arc::new(Self {
             events: is_real.then(|| Recorder::start(&store, "kubelet", &machine.name)),
             proxy: OnceLock::new(),
+            policy: OnceLock::new(),
             outbox: Outbox::start(&store),
             probers: Probers::default(),
             roster: Roster::new(is_real).into(),
@@ -153,7 +165,7 @@ impl Agent {
             Some(json) => json,
             None => self.store.get(writes::target(PODS, key), Subresource::Unspecified).await?.json,
         };
-        Ok((uid, serde_json::from_slice(&json).map_err(ApiError::internal)?))
+        Ok((uid, spec::parse(&json).map_err(ApiError::internal)?))
     }
 
     /// Stops every pod and undoes the runtime's set-up. The store is told nothing, so the next start runs them again.

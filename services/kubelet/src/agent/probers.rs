@@ -1,4 +1,5 @@
-//! Probes each run that asks for it, in a task of its own. The pod's worker is woken only when a verdict changes.
+//! Runs the `postStart` hook and then the probes of each run that has any, in a task of its own. The pod's worker is woken
+//! only when a verdict changes.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -11,14 +12,17 @@ use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Agent;
-use crate::pod::probe::{Check, Kind, Streak, Verdict};
+use crate::pod::hook::{self, Hook};
+use crate::pod::probe::{Check, Kind, PostStart, Streak, Verdict};
 use crate::pod::spec::{PodExt, Role};
 use crate::probes::{self, Finding};
-use crate::runtime::{Observed, State, Uid};
+use crate::runtime::{Observed, Run, State, Uid};
 use crate::support::{after, lock, until};
 
 /// A check that comes this late shows that the kubelet was not running.
 const PAUSE: Duration = Duration::from_secs(1);
+/// Far longer than any start should take.
+const POST_START_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// By pod.
 #[derive(Default)]
@@ -54,6 +58,14 @@ impl Probers {
 }
 
 impl Agent {
+    /// Where a run's probes and hooks find it.
+    pub(super) fn address_of(&self, pod: &Pod, seen: &Observed, run: &Run) -> Option<String> {
+        if pod.on_host_network() {
+            return Some(self.machine.address.to_string());
+        }
+        seen.sandboxes.iter().find(|each| each.id == run.sandbox)?.address.clone()
+    }
+
     /// Probes just those runs of a pod that are running, and gives their verdicts.
     pub(super) fn follow_probes(
         self: &Arc<Self>,
@@ -71,14 +83,13 @@ impl Agent {
             }
             let found = pod.containers().find(|(role, each)| *role != Role::Init && each.name == run.container);
             let Some((_, container)) = found else { continue };
-            let address = match pod.on_host_network() {
-                true => Some(self.machine.address.to_string()),
-                false => seen.sandboxes.iter().find(|each| each.id == run.sandbox).and_then(|own| own.address.clone()),
-            };
+            let address = self.address_of(pod, seen, run);
             let checks = [Kind::Startup, Kind::Readiness, Kind::Liveness]
                 .map(|kind| Check::of(kind, container, address.as_deref()));
-            if checks.iter().any(Option::is_some) {
-                let verdict = Verdict::initial(pod, container, &run.id);
+            let verdict = Verdict::initial(pod, container, &run.id);
+            let hook = hook::post_start(container).filter(|_| verdict.post_start == PostStart::UnderWay);
+            let hook = hook.map(|handler| Box::new(Hook::of(handler, container, address.as_deref())));
+            if hook.is_some() || checks.iter().any(Option::is_some) {
                 let shared = Arc::new(Mutex::new(Shared { verdict, is_ending: false }));
                 let prober = Prober {
                     agent: self.clone(),
@@ -89,7 +100,11 @@ impl Agent {
                     started: run.started.unwrap_or_else(Timestamp::now),
                     shared: shared.clone(),
                 };
-                now.push(Probed { run: run.id.clone(), shared, task: tokio::spawn(prober.run(checks)).abort_handle() });
+                now.push(Probed {
+                    run: run.id.clone(),
+                    shared,
+                    task: tokio::spawn(prober.run(hook, checks)).abort_handle(),
+                });
             }
         }
         let verdicts = now.iter().map(|probed| {
@@ -116,13 +131,33 @@ struct Prober {
 }
 
 impl Prober {
-    async fn run(self, [startup, readiness, liveness]: [Option<Check>; 3]) {
+    async fn run(self, hook: Option<Box<Hook>>, [startup, readiness, liveness]: [Option<Check>; 3]) {
+        if let Some(hook) = hook
+            && Box::pin(self.post_start(&hook)).await == PostStart::Failed
+        {
+            return;
+        }
         if !self.verdict().started {
             self.repeat(startup).await;
         }
         if self.verdict().started {
             tokio::join!(self.repeat(readiness), self.repeat(liveness));
         }
+    }
+
+    async fn post_start(&self, hook: &Hook) -> PostStart {
+        let result = probes::run_hook(hook, &*self.agent.runtime, &self.uid, &self.run, POST_START_TIMEOUT).await;
+        let outcome = result.map_or_else(
+            |error| {
+                let message = format!("PostStartHook failed: {error:#}");
+                self.agent.event(&self.subject, &self.container, Severity::Warning, "FailedPostStartHook", message);
+                PostStart::Failed
+            },
+            |()| PostStart::Done,
+        );
+        lock(&self.shared).verdict.post_start = outcome;
+        self.agent.wake_pod(self.uid.clone());
+        outcome
     }
 
     fn verdict(&self) -> Verdict {

@@ -3,8 +3,8 @@
 //! Each status names the version that it was worked out from, so it never overwrites a phase that someone else has
 //! made final. The next one waits until the watch has shown the outcome.
 
-use k8s_openapi::api::core::v1::{ContainerStateWaiting, ContainerStatus, PodStatus};
-use muster_control::Severity::Warning;
+use k8s_openapi::api::core::v1::{ContainerStateWaiting, PodStatus};
+use muster_control::Severity::{Normal, Warning};
 use muster_control::writes;
 use muster_objects::well_known::PODS;
 use muster_objects::{ApiError, Reason};
@@ -12,9 +12,11 @@ use muster_proto::v1::{Preconditions, Target, Write};
 
 use super::RETRY;
 use super::worker::{Job, Worker};
+use crate::pod::ending::DEADLINE_EXCEEDED;
 use crate::pod::plan::{Bar, Situation};
-use crate::pod::spec::PodExt;
+use crate::pod::spec::{PodExt, container_statuses};
 use crate::pod::status::{CRASH_BACK_OFF, PULL_BACK_OFF};
+use crate::pod::sysctls;
 use crate::support::digest;
 
 #[derive(Default)]
@@ -118,9 +120,13 @@ impl Worker {
     /// Records an event for each obstacle that the stored status does not show yet.
     fn announce(&self, situation: &Situation, status: &PodStatus) {
         if let Some(Bar::Rejected { reason, message }) = situation.bar {
-            let known = ["OutOfcpu", "OutOfmemory", "OutOfpods", "OutOfephemeral-storage", "NodePorts"];
+            let known =
+                ["OutOfcpu", "OutOfmemory", "OutOfpods", "OutOfephemeral-storage", "NodePorts", sysctls::FORBIDDEN];
             let reason = known.into_iter().find(|known| known == reason);
             return self.event("", Warning, reason.unwrap_or("OutOfResource"), format_args!("{message}"));
+        }
+        if let (Some(DEADLINE_EXCEEDED), Some(message)) = (status.reason.as_deref(), &status.message) {
+            self.event("", Normal, DEADLINE_EXCEEDED, format_args!("{message}"));
         }
         let stored = situation.pod.stored_status();
         for (container, now) in waiting(status).filter(|now| waiting(stored).all(|before| before != *now)) {
@@ -151,8 +157,7 @@ fn is_overtaken(error: &ApiError) -> bool {
 }
 
 fn waiting(status: &PodStatus) -> impl Iterator<Item = (&str, &ContainerStateWaiting)> {
-    let all = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    all.filter_map(|each: &ContainerStatus| Some((each.name.as_str(), each.state.as_ref()?.waiting.as_ref()?)))
+    container_statuses(status).filter_map(|each| Some((each.name.as_str(), each.state.as_ref()?.waiting.as_ref()?)))
 }
 
 #[cfg(test)]

@@ -6,28 +6,14 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use muster_control::Severity::{Normal, Warning};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::Instant;
 
-use super::RETRY;
 use super::worker::{Job, Worker};
 use crate::pod::environment::{Resolved, Surroundings};
 use crate::pod::memory::{PULL_FAILED, Pull, Setback};
 use crate::pod::plan::{Step, needs_pull};
-use crate::pod::probe::Kind;
 use crate::pod::spec::{PodExt, image_of};
 use crate::runtime::{Fault, Image, Launch, Observed, Sandbox};
-use crate::support::until;
-
-/// A sidecar whose turn comes after the grace period still gets SIGTERM first.
-const LAST_CHANCE: Duration = Duration::from_secs(1);
-
-/// Progress in stopping one run.
-#[derive(Default)]
-pub struct Stopping {
-    /// Set while a job is under way.
-    kill_at: Option<Timestamp>,
-    finished_jobs: u32,
-}
 
 impl Worker {
     pub async fn take(&mut self, step: Step, pod: &Pod, seen: &Observed) {
@@ -45,13 +31,9 @@ impl Worker {
                 return;
             }
             Step::Stop { id, container, kill_at, to_replace, failed } => {
-                if !self.stops.contains_key(&id) {
-                    self.announce_stop(&container, to_replace, failed);
-                }
+                self.announce_stop(&id, &container, to_replace, failed);
                 self.memory.replaced.extend(to_replace.then(|| id.clone()));
-                if self.draining.is_none() {
-                    self.draining = agent.proxy.get().and_then(|proxy| proxy.drain(pod, until(kill_at)));
-                }
+                self.prepare_stop(pod, seen, &id, kill_at);
                 return self.stop(id, kill_at);
             }
             Step::StopSandbox { id } => {
@@ -84,6 +66,9 @@ impl Worker {
         attempt: u32,
         streak: u32,
     ) -> Result<(), Fault> {
+        if pod.ephemeral(&container.name).is_some() {
+            self.unsupported(pod, Some(&container.name)).map_or(Ok(()), Err)?;
+        }
         let Some(image) = self.image(container, attempt).await? else { return Ok(()) };
         let resolved = if self.agent.runtime.is_simulated() {
             Resolved::default()
@@ -179,45 +164,6 @@ impl Worker {
                 Setback::record(&mut start.setback, Fault::new(PULL_FAILED, &error), Timestamp::now());
                 self.event(container, Warning, "Failed", format_args!("Failed to pull image {image:?}: {error:#}"));
             }
-        }
-    }
-
-    fn announce_stop(&self, container: &str, to_replace: bool, failed: Option<Kind>) {
-        let message = match (failed, to_replace) {
-            (Some(kind), true) => format!("Container {container} failed {kind} probe, will be restarted"),
-            (Some(kind), false) => format!("Container {container} failed {kind} probe"),
-            (None, true) => format!("Container {container} definition changed, will be restarted"),
-            (None, false) => format!("Stopping container {container}"),
-        };
-        self.event(container, Normal, "Killing", format_args!("{message}"));
-    }
-
-    /// A stop that is under way is joined by another only if the grace period has been shortened.
-    fn stop(&mut self, id: String, kill_at: Timestamp) {
-        let stopping = self.stops.entry(id.clone()).or_default();
-        if stopping.kill_at.is_some_and(|planned| planned <= kill_at) {
-            return;
-        }
-        stopping.kill_at = Some(kill_at);
-        let (agent, uid, pause) = (self.agent.clone(), self.uid.clone(), RETRY.delay(stopping.finished_jobs));
-        let draining = self.draining.clone();
-        self.jobs.spawn(async move {
-            if let Some(draining) = draining {
-                let _ = timeout(until(kill_at) / 2, draining).await;
-            }
-            if !pause.is_zero() {
-                sleep(pause).await;
-            }
-            if let Err(error) = agent.runtime.stop(&uid, &id, until(kill_at).max(LAST_CHANCE)).await {
-                tracing::warn!(id, error = format!("{error:#}"), "cannot stop a container");
-            }
-            Job::Stopped { id }
-        });
-    }
-
-    pub fn stopped(&mut self, id: &str) {
-        if let Some(stopping) = self.stops.get_mut(id) {
-            *stopping = Stopping { kill_at: None, finished_jobs: stopping.finished_jobs.saturating_add(1) };
         }
     }
 }

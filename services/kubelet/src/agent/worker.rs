@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use bytes::Bytes;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use muster_control::{Severity, Subject};
@@ -20,12 +21,13 @@ use tracing::{Instrument, Span};
 use super::drain::Draining;
 use super::report::Reporting;
 use super::roster::{Source, Wanted};
-use super::steps::Stopping;
+use super::stopping::Stopping;
 use super::{Agent, RETRY};
 use crate::pod::memory::Memory;
 use crate::pod::plan::{Bar, Situation, Step};
-use crate::pod::spec::PodExt;
-use crate::runtime::{Fault, Uid};
+use crate::pod::spec::{self, PodExt};
+use crate::pod::{sysctls, unsupported};
+use crate::runtime::{Fault, Observed, Uid};
 use crate::support::{lock, until};
 
 pub struct Worker {
@@ -40,16 +42,19 @@ pub struct Worker {
     pub image_arrivals: u64,
     /// By run.
     pub stops: HashMap<String, Stopping>,
+    /// By run, until the stored status has them.
+    pub last_words: HashMap<String, String>,
     /// Set from the first stop of a deleted pod.
     pub draining: Option<Draining>,
     /// Set on real nodes, once the object has been read.
-    subject: Option<Subject>,
+    pub subject: Option<Subject>,
     last_steps: Option<Repeated>,
 }
 
 /// How a job ended.
 pub enum Job {
     Pulled { container: String, image: String, result: Result<Duration> },
+    Hooked,
     Stopped { id: String },
     Written(Result<u64, ApiError>),
 }
@@ -69,7 +74,8 @@ enum Next {
 
 impl Worker {
     pub fn new(agent: Arc<Agent>, uid: Uid) -> Self {
-        let (memory, reporting, jobs) = (Memory::default(), Reporting::default(), JoinSet::new());
+        let (mut memory, reporting, jobs) = (Memory::default(), Reporting::default(), JoinSet::new());
+        memory.max_back_off = agent.policy.get().map(|policy| policy.max_back_off);
         Self {
             agent,
             uid,
@@ -79,6 +85,7 @@ impl Worker {
             pulls: HashMap::new(),
             image_arrivals: 0,
             stops: HashMap::new(),
+            last_words: HashMap::new(),
             draining: None,
             subject: None,
             last_steps: None,
@@ -118,6 +125,7 @@ impl Worker {
                 biased;
                 Some(job) = self.jobs.join_next() => match job {
                     Ok(Job::Pulled { container, image, result }) => return self.pulled(&container, &image, result),
+                    Ok(Job::Hooked) => return,
                     Ok(Job::Stopped { id }) => return self.stopped(&id),
                     Ok(Job::Written(result)) => if self.written(result) { return },
                     // It was called off.
@@ -131,7 +139,7 @@ impl Worker {
 
     /// Takes steps until the pod has to wait, or is settled.
     async fn catch_up(&mut self) -> Result<Next> {
-        let mut parsed: Option<(u64, Pod)> = None;
+        let mut parsed: Option<(Bytes, Pod)> = None;
         loop {
             let Some(wanted) = lock(&self.agent.roster).take_news(&self.uid) else {
                 self.jobs = JoinSet::new();
@@ -140,15 +148,13 @@ impl Worker {
                 return self.agent.runtime.forget(&self.uid).await.map(|()| Next::Retire);
             };
             let pod = match parsed.take() {
-                Some((version, pod)) if version == wanted.version => pod,
-                _ => crate::pod::token_volume::left_out(
-                    serde_json::from_slice(&wanted.json).context("cannot read the pod")?,
-                ),
+                Some((json, pod)) if json == wanted.json => pod,
+                _ => crate::pod::token_volume::left_out(spec::parse(&wanted.json).context("cannot read the pod")?),
             };
             if let Some(next) = self.pass(&pod, &wanted).await? {
                 return Ok(next);
             }
-            parsed = Some((wanted.version, pod));
+            parsed = Some((wanted.json, pod));
         }
     }
 
@@ -159,14 +165,16 @@ impl Worker {
         }
         self.reporting.note_lists(wanted.lists);
         self.notice_new_images(pod).await?;
-        let seen = self.agent.runtime.observe(&self.uid, Some(pod)).await?;
+        let mut seen = self.agent.runtime.observe(&self.uid, Some(pod)).await?;
+        self.forget_removed_runs(&seen);
+        self.add_last_words(pod, &mut seen).await;
         if let Some(sandbox) = seen.ready_sandbox() {
             self.memory.address.clone_from(&sandbox.address);
         }
         if let Some(subject) = &self.subject {
             self.memory.verdicts = self.agent.follow_probes(&self.uid, subject, pod, &seen);
         }
-        let (bar, now) = (wanted.rejection.clone().or_else(|| self.unsupported(pod)), Timestamp::now());
+        let (bar, now) = (wanted.rejection.clone().or_else(|| self.bar(pod, &seen)), Timestamp::now());
         let mut plan = Situation::new(pod, &seen, &self.memory, bar.as_ref(), now).plan();
         let is_saved = wanted.source == Source::Checkpoint;
         plan.steps.retain(|step| !(is_saved && step.needs_current_object(pod)));
@@ -185,6 +193,11 @@ impl Worker {
             let span = span_of(&step, pod, traceparent);
             self.take(step, pod, &seen).instrument(span).await;
         }
+        if let Some(kill_at) = plan.kill_at {
+            // A sidecar's hook runs at once, though its SIGTERM waits its turn.
+            let running = seen.runs.iter().filter(|run| run.may_be_running());
+            running.for_each(|run| self.prepare_stop(pod, &seen, &run.id, kill_at));
+        }
         if takes_steps {
             return Ok(None);
         }
@@ -197,12 +210,23 @@ impl Worker {
         Ok(Some(if is_settled { Next::Retire } else { Next::Wait(patience) }))
     }
 
-    fn unsupported(&self, pod: &Pod) -> Option<Bar> {
-        let fields = self.agent.runtime.unsupported(pod);
+    /// A pod that is running keeps its sysctls, even under a kubelet that allows fewer.
+    fn bar(&self, pod: &Pod, seen: &Observed) -> Option<Bar> {
+        let policy = self.agent.policy.get().filter(|_| seen.sandboxes.is_empty());
+        let objection = policy.and_then(|policy| sysctls::objection(pod, &policy.unsafe_sysctls));
+        objection.or_else(|| self.unsupported(pod, None).map(Bar::Unsupported))
+    }
+
+    /// What keeps one ephemeral container from starting or, for `None`, the pod.
+    pub fn unsupported(&self, pod: &Pod, ephemeral: Option<&str>) -> Option<Fault> {
+        let mut fields = self.agent.runtime.unsupported(pod);
+        fields.retain(|field| unsupported::concerns(field, ephemeral));
         (!fields.is_empty()).then(|| {
             let runtime = self.agent.runtime.name();
-            let why = format!("this node (runtime: {runtime}) cannot honour {}", fields.join(", "));
-            Bar::Unsupported(Fault::new(Fault::CONFIG, why))
+            Fault::new(
+                Fault::CONFIG,
+                format_args!("this node (runtime: {runtime}) cannot honour {}", fields.join(", ")),
+            )
         })
     }
 

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{Container, ContainerStateTerminated, Pod};
 
 use super::memory::Memory;
 use super::probe::Verdict;
-use super::spec::{PodExt, Role, image_of};
+use super::spec::{PodExt, Role, container_statuses, image_of};
 use crate::runtime::{Exit, Observed, Run, State};
 use crate::support::after;
 
@@ -19,8 +19,8 @@ const LOST: &str = "ContainerStatusUnknown";
 /// The pause before the second restart in a row. The first comes at once, and later ones double.
 const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
 /// A mended dependency is noticed this soon, and a broken container still costs next to nothing.
-const MAX_BACK_OFF: Duration = Duration::from_secs(30);
-/// A run of this length ends a streak of crashes.
+pub const DEFAULT_MAX_BACK_OFF: Duration = Duration::from_secs(30);
+/// A run of this length, and of twice the longest pause, ends a streak of crashes.
 const HEALTHY_RUN: Duration = Duration::from_secs(60);
 
 pub struct Track<'a> {
@@ -32,6 +32,7 @@ pub struct Track<'a> {
     pub wants_run: bool,
     /// On its latest run.
     pub verdict: Verdict,
+    max_back_off: Duration,
 }
 
 /// One for each container, in the order in which they start.
@@ -50,7 +51,15 @@ pub fn tracks<'a>(pod: &'a Pod, seen: &Observed, memory: &Memory) -> Vec<Track<'
         let (latest, previous) = (runs.pop(), runs.pop());
         let wants_run = latest.as_ref().is_none_or(|run| restarts(pod, role, run, memory));
         let verdict = latest.as_ref().and_then(|run| memory.verdicts.get(&run.id).copied()).unwrap_or(Verdict::PASSED);
-        Track { role, spec, latest, previous, wants_run, verdict }
+        Track {
+            role,
+            spec,
+            latest,
+            previous,
+            wants_run,
+            verdict,
+            max_back_off: memory.max_back_off.unwrap_or(DEFAULT_MAX_BACK_OFF),
+        }
     };
     pod.containers().map(track).collect()
 }
@@ -58,6 +67,7 @@ pub fn tracks<'a>(pod: &'a Pod, seen: &Observed, memory: &Memory) -> Vec<Track<'
 fn restarts(pod: &Pod, role: Role, run: &Run, memory: &Memory) -> bool {
     let Some(exit) = run.exit() else { return false };
     let by_policy = match (role, pod.spec().restart_policy.as_deref()) {
+        (Role::Ephemeral, _) => return false,
         (Role::Sidecar, _) => true,
         (_, Some("Never")) => false,
         (Role::Init, _) | (_, Some("OnFailure")) => exit.code != 0,
@@ -75,9 +85,9 @@ fn lost(run: Run) -> Run {
 
 /// A container's latest run and the one before, as the stored status has them.
 pub fn recorded(pod: &Pod, container: &str) -> (Option<Run>, Option<Run>) {
-    let stored = pod.stored_status();
-    let mut statuses = stored.init_container_statuses.iter().chain(&stored.container_statuses).flatten();
-    let Some(status) = statuses.find(|status| status.name == container) else { return (None, None) };
+    let Some(status) = container_statuses(pod.stored_status()).find(|status| status.name == container) else {
+        return (None, None);
+    };
     let attempt = u32::try_from(status.restart_count).unwrap_or(0);
     let run = |id: &Option<String>, attempt, started, state| Run {
         id: id.clone().unwrap_or_default(),
@@ -136,7 +146,7 @@ impl Track<'_> {
     /// The pause that the next run must sit out and when it ends, if that is still ahead.
     pub fn back_off(&self, now: Timestamp) -> Option<(Duration, Timestamp)> {
         let (streak, finished) = self.crash()?;
-        let pause = FIRST_BACK_OFF.saturating_mul(2_u32.saturating_pow(streak.checked_sub(1)?)).min(MAX_BACK_OFF);
+        let pause = FIRST_BACK_OFF.saturating_mul(2_u32.saturating_pow(streak.checked_sub(1)?)).min(self.max_back_off);
         let end = after(finished, pause);
         // An exit far in the future means that the clock was set back.
         (now < end && finished < after(now, pause)).then_some((pause, end))
@@ -147,7 +157,8 @@ impl Track<'_> {
         let run = self.latest.as_ref().filter(|run| run.image == image_of(self.spec))?;
         let exit = run.exit().filter(|exit| exit.code != 0 || self.role != Role::Init)?;
         let finished = exit.finished?;
-        let was_healthy = run.started.is_some_and(|started| finished >= after(started, HEALTHY_RUN));
+        let was_healthy =
+            run.started.is_some_and(|started| finished >= after(started, HEALTHY_RUN.max(2 * self.max_back_off)));
         Some((if was_healthy { 0 } else { run.streak }, finished))
     }
 }

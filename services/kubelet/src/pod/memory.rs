@@ -23,6 +23,8 @@ const PULL_FAILURE_SHOWN: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
 pub struct Memory {
+    /// The node's own cap on the pause between crashes.
+    pub max_back_off: Option<Duration>,
     /// When a pod that is ending runs out of grace.
     pub kill_at: Option<Timestamp>,
     /// Runs that were stopped to make way for another: for a changed image, or a failed probe.

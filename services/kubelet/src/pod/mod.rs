@@ -2,14 +2,17 @@
 //! the status. Nothing here does I/O.
 
 pub mod admission;
+pub mod ending;
 pub mod environment;
 pub mod history;
+pub mod hook;
 pub mod memory;
 pub mod names;
 pub mod plan;
 pub mod probe;
 pub mod spec;
 pub mod status;
+pub mod sysctls;
 pub mod token_volume;
 pub mod unsupported;
 

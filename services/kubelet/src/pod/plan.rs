@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, Pod};
-use muster_objects::pod::Phase;
 
 use super::history::{self, Track};
+use super::hook;
 use super::memory::{Memory, NEVER_PULLED, Pull};
-use super::probe::Kind;
+use super::probe::{Kind, PostStart};
 use super::spec::{self, PodExt, Role, image_of};
 use crate::runtime::{Fault, Observed, Run, Sandbox, State};
 use crate::support::after;
@@ -29,7 +29,7 @@ pub struct Situation<'a> {
 /// Why a pod may not start.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Bar {
-    /// The node has no room for it, so it fails.
+    /// The node will not have it, so it is stopped and fails.
     Rejected { reason: String, message: String },
     /// It asks for what the node cannot do, so it waits.
     Unsupported(Fault),
@@ -106,44 +106,11 @@ impl<'a> Situation<'a> {
         if self.is_ending() {
             self.wind_down(&mut plan);
         } else {
+            plan.waits_for(self.deadline(), self.now);
             self.keep_running(&mut plan);
         }
         self.collect_garbage(&mut plan);
         plan
-    }
-
-    pub fn is_ending(&self) -> bool {
-        self.pod.metadata.deletion_timestamp.is_some() || self.outcome().is_some()
-    }
-
-    /// The phase in which the pod ends, once that is certain. A stored one is final, whoever wrote it.
-    pub fn outcome(&self) -> Option<Phase> {
-        let has_failed = |track: &Track| !track.wants_run && track.exit_code().is_some_and(|code| code != 0);
-        if let Some(stored) = self.stored_outcome() {
-            Some(stored)
-        } else if matches!(self.bar, Some(Bar::Rejected { .. })) || self.with_role(Role::Init).any(has_failed) {
-            Some(Phase::Failed)
-        } else {
-            self.with_role(Role::Main)
-                .all(|track| !track.wants_run && !track.may_be_running())
-                .then(|| self.by_exit_codes())
-        }
-    }
-
-    pub fn stored_outcome(&self) -> Option<Phase> {
-        match self.pod.stored_status().phase.as_deref() {
-            Some("Succeeded") => Some(Phase::Succeeded),
-            Some("Failed") => Some(Phase::Failed),
-            _ => None,
-        }
-    }
-
-    pub fn by_exit_codes(&self) -> Phase {
-        if self.with_role(Role::Main).all(|track| track.exit_code() == Some(0)) {
-            Phase::Succeeded
-        } else {
-            Phase::Failed
-        }
     }
 
     pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Track<'a>> {
@@ -181,7 +148,8 @@ impl<'a> Situation<'a> {
                 self.tracks.iter().find(|track| track.latest.as_ref().is_some_and(|latest| latest.id == run.id));
             let outdated = track.is_some_and(|track| image_of(track.spec) != run.image);
             let stray = track.is_none() || sandbox.is_none_or(|sandbox| sandbox.id != run.sandbox);
-            if outdated || stray || run.state == State::Unknown {
+            let hook_failed = track.is_some_and(|track| track.verdict.post_start == PostStart::Failed);
+            if outdated || stray || hook_failed || run.state == State::Unknown {
                 plan.steps.push(stop(run, kill_at, outdated));
             } else if let Some((track, kind)) = track.and_then(|track| Some((track, track.verdict.failed?))) {
                 plan.steps.push(self.stop_unhealthy(track, run, kind));
@@ -191,7 +159,10 @@ impl<'a> Situation<'a> {
         self.release(plan, self.seen.sandboxes.iter().filter(|each| Some(*each) != sandbox && !occupied(each)));
         match sandbox {
             _ if self.bar.is_some() => {}
-            Some(sandbox) => self.start_containers(plan, &sandbox.id),
+            Some(sandbox) => {
+                self.start_containers(plan, &sandbox.id);
+                self.start_ephemeral_containers(plan);
+            }
             None if plan.steps.is_empty() => self.start_sandbox(plan),
             None => {}
         }
@@ -230,7 +201,7 @@ impl<'a> Situation<'a> {
 
     /// Init containers take turns, and do so again in each new sandbox.
     fn start_containers(&self, plan: &mut Plan, sandbox: &str) {
-        let furthest = self.tracks.iter().rposition(|track| track.ran_in(sandbox));
+        let furthest = self.tracks.iter().rposition(|track| track.role != Role::Ephemeral && track.ran_in(sandbox));
         for (position, track) in self.tracks.iter().enumerate() {
             let passed = furthest.is_some_and(|furthest| furthest > position);
             let (due, holds_up_the_rest) = match track.role {
@@ -239,16 +210,35 @@ impl<'a> Situation<'a> {
                 }
                 Role::Init => (!track.may_be_running(), true),
                 Role::Sidecar => {
-                    let is_up = track.may_be_running() && track.ran_in(sandbox) && track.verdict.started;
+                    let is_up = track.may_be_running() && track.ran_in(sandbox) && track.verdict.has_started();
                     (track.wants_run, !(passed || is_up))
                 }
-                Role::Main => (track.wants_run, false),
+                Role::Main => (track.wants_run, !passed && self.awaits_post_start(track, sandbox)),
+                Role::Ephemeral => return,
             };
             if due {
                 self.start_container(plan, position, track);
             }
             if holds_up_the_rest {
                 return;
+            }
+        }
+    }
+
+    /// As in Kubernetes, the next container starts only after this one's hook. A container that cannot start holds up none.
+    fn awaits_post_start(&self, track: &Track, sandbox: &str) -> bool {
+        if track.ran_in(sandbox) {
+            return track.may_be_running() && track.verdict.post_start == PostStart::UnderWay;
+        }
+        let start = self.memory.start(track.spec, track.next_attempt());
+        hook::post_start(track.spec).is_some() && track.wants_run && start.is_none_or(|start| start.setback.is_none())
+    }
+
+    /// They wait for no other container, since a stuck one may be what they are to look into.
+    fn start_ephemeral_containers(&self, plan: &mut Plan) {
+        for (position, track) in self.tracks.iter().enumerate() {
+            if track.role == Role::Ephemeral && track.wants_run {
+                self.start_container(plan, position, track);
             }
         }
     }

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Container, Pod, Probe};
+use k8s_openapi::api::core::v1::{Container, HTTPGetAction, Pod, Probe};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use super::environment;
-use super::spec::PodExt;
+use super::spec::{PodExt, container_statuses};
+use super::{environment, hook};
 
 /// A container that has yet to pass is asked again this soon, and then twice as late each time, until its first period
 /// is over. Only a pass counts, so it is ready sooner and never restarted sooner.
@@ -40,9 +40,18 @@ impl fmt::Display for Kind {
     }
 }
 
-/// What the probes of one run have found.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PostStart {
+    UnderWay,
+    Failed,
+    /// Or there is no such hook.
+    Done,
+}
+
+/// What the `postStart` hook and the probes of one run have found.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Verdict {
+    pub post_start: PostStart,
     pub started: bool,
     pub ready: bool,
     /// The probe for which the run must be stopped.
@@ -51,18 +60,26 @@ pub struct Verdict {
 
 impl Verdict {
     /// That of a run which is not probed.
-    pub const PASSED: Self = Self { started: true, ready: true, failed: None };
+    pub const PASSED: Self = Self { post_start: PostStart::Done, started: true, ready: true, failed: None };
 
     /// Before any check. What an earlier kubelet stored of the same run stands, so that a restart drops no readiness.
     pub fn initial(pod: &Pod, container: &Container, run: &str) -> Self {
-        let stored = pod.stored_status();
-        let mut statuses = stored.init_container_statuses.iter().chain(&stored.container_statuses).flatten();
-        let stored = statuses.find(|status| status.container_id.as_deref() == Some(run));
+        let stored = container_statuses(pod.stored_status()).find(|status| status.container_id.as_deref() == Some(run));
+        let has_run = stored.and_then(|status| status.state.as_ref()).is_some_and(|state| state.running.is_some());
         Self {
+            post_start: if has_run || hook::post_start(container).is_none() {
+                PostStart::Done
+            } else {
+                PostStart::UnderWay
+            },
             started: container.startup_probe.is_none() || stored.is_some_and(|status| status.started == Some(true)),
             ready: container.readiness_probe.is_none() || stored.is_some_and(|status| status.ready),
             failed: None,
         }
+    }
+
+    pub fn has_started(self) -> bool {
+        self.post_start == PostStart::Done && self.started
     }
 }
 
@@ -126,20 +143,11 @@ impl Check {
 }
 
 fn action(probe: &Probe, container: &Container, address: Option<&str>) -> Result<Action, String> {
-    let place = |host: &Option<String>, port: &IntOrString| {
-        let host = host.as_deref().filter(|host| !host.is_empty()).or(address).ok_or("the pod has no address")?;
-        Ok::<_, String>(Place { host: host.into(), port: port_number(port, container)? })
-    };
+    let place = |host, port: &IntOrString| place(host, port, container, address);
     if let Some(exec) = &probe.exec {
         environment::expand_literals(exec.command.as_deref().unwrap_or_default(), container).map(Action::Exec)
     } else if let Some(get) = &probe.http_get {
-        let path = get.path.as_deref().unwrap_or_default();
-        Ok(Action::Http {
-            place: place(&get.host, &get.port)?,
-            is_tls: get.scheme.as_deref() == Some("HTTPS"),
-            path: format!("/{}", path.strip_prefix('/').unwrap_or(path)),
-            headers: get.http_headers.iter().flatten().map(|each| (each.name.clone(), each.value.clone())).collect(),
-        })
+        http_action(get, container, address)
     } else if let Some(socket) = &probe.tcp_socket {
         place(&socket.host, &socket.port).map(Action::Tcp)
     } else {
@@ -149,6 +157,26 @@ fn action(probe: &Probe, container: &Container, address: Option<&str>) -> Result
             service: grpc.service.clone().unwrap_or_default(),
         })
     }
+}
+
+pub fn http_action(get: &HTTPGetAction, container: &Container, address: Option<&str>) -> Result<Action, String> {
+    let path = get.path.as_deref().unwrap_or_default();
+    Ok(Action::Http {
+        place: place(&get.host, &get.port, container, address)?,
+        is_tls: get.scheme.as_deref() == Some("HTTPS"),
+        path: format!("/{}", path.strip_prefix('/').unwrap_or(path)),
+        headers: get.http_headers.iter().flatten().map(|each| (each.name.clone(), each.value.clone())).collect(),
+    })
+}
+
+fn place(
+    host: &Option<String>,
+    port: &IntOrString,
+    container: &Container,
+    address: Option<&str>,
+) -> Result<Place, String> {
+    let host = host.as_deref().filter(|host| !host.is_empty()).or(address).ok_or("the pod has no address")?;
+    Ok(Place { host: host.into(), port: port_number(port, container)? })
 }
 
 fn port_number(port: &IntOrString, container: &Container) -> Result<u16, String> {

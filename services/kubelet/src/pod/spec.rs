@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, PodStatus};
+use k8s_openapi::api::core::v1::{Container, ContainerStatus, EphemeralContainer, Pod, PodSpec, PodStatus};
 use muster_objects::Quantity;
 use muster_objects::resources::{CPU, MEMORY};
 
@@ -20,6 +20,19 @@ pub enum Role {
     /// An init container that keeps running beside the main ones.
     Sidecar,
     Main,
+    /// Added to a pod that exists, for debugging. It runs once, and decides nothing.
+    Ephemeral,
+}
+
+/// Reads a pod. Its ephemeral containers are repeated at the end of `containers`, as what they are but for one field.
+pub fn parse(json: &[u8]) -> serde_json::Result<Pod> {
+    let mut pod: Pod = serde_json::from_slice(json)?;
+    if let Some(spec) = &mut pod.spec {
+        for ephemeral in spec.ephemeral_containers.iter().flatten() {
+            spec.containers.push(serde_json::from_value(serde_json::to_value(ephemeral)?)?);
+        }
+    }
+    Ok(pod)
 }
 
 pub trait PodExt {
@@ -34,7 +47,12 @@ pub trait PodExt {
             if each.restart_policy.as_deref() == Some("Always") { Role::Sidecar } else { Role::Init }
         };
         let init = self.spec().init_containers.iter().flatten().map(move |each| (role(each), each));
-        init.chain(self.spec().containers.iter().map(|each| (Role::Main, each)))
+        let role = |each: &Container| if self.ephemeral(&each.name).is_some() { Role::Ephemeral } else { Role::Main };
+        init.chain(self.spec().containers.iter().map(move |each| (role(each), each)))
+    }
+
+    fn ephemeral(&self, name: &str) -> Option<&EphemeralContainer> {
+        self.spec().ephemeral_containers.iter().flatten().find(|each| each.name == name)
     }
 
     fn on_host_network(&self) -> bool {
@@ -47,8 +65,10 @@ pub trait PodExt {
     }
 
     fn qos_class(&self) -> &'static str {
-        let each_resource =
-            self.containers().flat_map(|(_, each)| [CPU, MEMORY].map(|name| (request(each, name), limit(each, name))));
+        let each_resource = self
+            .containers()
+            .filter(|(role, _)| *role != Role::Ephemeral)
+            .flat_map(|(_, each)| [CPU, MEMORY].map(|name| (request(each, name), limit(each, name))));
         let amounts: Vec<_> = each_resource.collect();
         if amounts.iter().all(|(request, limit)| request.is_none() && limit.is_none()) {
             "BestEffort"
@@ -82,12 +102,22 @@ impl PodExt for Pod {
 
 /// How long a container gets between SIGTERM and SIGKILL.
 pub fn grace(pod: &Pod) -> Duration {
-    grace_of(pod.metadata.deletion_grace_period_seconds.or(pod.spec().termination_grace_period_seconds))
+    grace_of(grace_seconds(pod))
+}
+
+pub fn grace_seconds(pod: &Pod) -> Option<i64> {
+    pod.metadata.deletion_grace_period_seconds.or(pod.spec().termination_grace_period_seconds)
 }
 
 pub fn grace_of(seconds: Option<i64>) -> Duration {
     Duration::from_secs(seconds.unwrap_or(DEFAULT_GRACE_SECONDS).clamp(0, MAX_GRACE_SECONDS).unsigned_abs())
         .max(MIN_GRACE)
+}
+
+/// Those of containers of every role.
+pub fn container_statuses(status: &PodStatus) -> impl Iterator<Item = &ContainerStatus> {
+    let lists = [&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses];
+    lists.into_iter().flatten().flatten()
 }
 
 pub fn image_of(container: &Container) -> &str {

@@ -14,7 +14,9 @@ use muster_objects::time::whole_seconds;
 use super::history::Track;
 use super::memory::{PULL_FAILED, Pull};
 use super::plan::{Bar, Situation};
+use super::probe::PostStart;
 use super::spec::{PodExt, Role, image_of};
+use super::unsupported::is_filled;
 use crate::runtime::{Fault, Run, State};
 
 pub const CRASH_BACK_OFF: &str = "CrashLoopBackOff";
@@ -27,17 +29,20 @@ impl Situation<'_> {
     /// The fields that the kubelet owns, as the body of a `SetStatus` write. Unset if the stored ones are right.
     pub fn status_change(&self, host: IpAddr) -> Option<PodStatus> {
         let stored = self.pod.stored_status();
+        let has_never_run = self.tracks.iter().all(|track| track.latest.is_none());
         let status = match self.bar {
-            _ if self.stored_outcome().is_some() && self.tracks.iter().all(|track| track.latest.is_none()) => {
+            _ if self.stored_outcome().is_some() && has_never_run => {
                 return None;
             }
-            Some(Bar::Rejected { reason, message }) => PodStatus {
-                phase: Some("Failed".into()),
-                reason: Some(reason.clone()),
-                message: Some(message.clone()),
-                start_time: Some(self.start_time()),
-                ..PodStatus::default()
-            },
+            Some(Bar::Rejected { reason, message }) if has_never_run && stored.container_statuses.is_none() => {
+                PodStatus {
+                    phase: Some("Failed".into()),
+                    reason: Some(reason.clone()),
+                    message: Some(message.clone()),
+                    start_time: Some(self.start_time()),
+                    ..PodStatus::default()
+                }
+            }
             _ => self.status(host),
         };
         (!agrees(&status, stored)).then_some(status)
@@ -48,12 +53,16 @@ impl Situation<'_> {
         let statuses: Vec<_> = self.tracks.iter().map(|track| self.container_status(track)).collect();
         let conditions = self.conditions(phase, &statuses);
         let mut init = statuses;
-        let main = init.split_off(self.tracks.len() - self.with_role(Role::Main).count());
+        let ephemeral = init.split_off(init.len() - self.with_role(Role::Ephemeral).count());
+        let main = init.split_off(init.len() - self.with_role(Role::Main).count());
+        let failure = self.failure().filter(|_| phase == Phase::Failed);
         let own_address =
             self.seen.ready_sandbox().and_then(|sandbox| sandbox.address.as_ref()).or(self.memory.address.as_ref());
         let address = if self.pod.on_host_network() { Some(host.to_string()) } else { own_address.cloned() };
         PodStatus {
             phase: Some(format!("{phase:?}")),
+            reason: failure.map(|(reason, _)| reason.into()),
+            message: failure.map(|(_, message)| message.into()),
             conditions: Some(conditions),
             host_ip: Some(host.to_string()),
             host_ips: Some(vec![HostIP { ip: host.to_string() }]),
@@ -64,12 +73,13 @@ impl Situation<'_> {
             observed_generation: self.pod.metadata.generation,
             init_container_statuses: Some(init).filter(|init| !init.is_empty()),
             container_statuses: Some(main),
+            ephemeral_container_statuses: Some(ephemeral).filter(|ephemeral| !ephemeral.is_empty()),
             ..PodStatus::default()
         }
     }
 
     /// No later than the first container's start, which may come before the first status.
-    fn start_time(&self) -> Time {
+    pub fn start_time(&self) -> Time {
         let sandboxes =
             self.seen.sandboxes.iter().map(|sandbox| sandbox.created).filter(|time| *time != Timestamp::UNIX_EPOCH);
         let first = sandboxes.chain(self.seen.runs.iter().filter_map(|run| run.started)).min();
@@ -82,7 +92,7 @@ impl Situation<'_> {
             stored
         } else if self.is_ending() && !self.anything_runs() {
             self.outcome().unwrap_or_else(|| self.by_exit_codes())
-        } else if self.with_role(Role::Main).all(|track| track.latest.is_some()) {
+        } else if self.with_role(Role::Main).all(|track| track.previous.is_some() || is_past_post_start(track)) {
             Phase::Running
         } else {
             Phase::Pending
@@ -93,17 +103,22 @@ impl Situation<'_> {
         let latest = track.latest.as_ref();
         let is_waiting = latest.is_none() || (track.wants_run && !self.is_ending());
         let (state, last) = match latest {
+            Some(_) if !is_past_post_start(track) => (self.waiting(track), track.previous.as_ref()),
             Some(run) if !is_waiting => (state_of(run), track.previous.as_ref()),
             _ => (self.waiting(track), latest),
         };
-        let started = latest.is_some_and(|run| run.state == State::Running) && track.verdict.started;
+        let started = latest.is_some_and(|run| run.state == State::Running) && track.verdict.has_started();
         ContainerStatus {
             name: track.spec.name.clone(),
             image: latest.map_or(image_of(track.spec), |run| &run.image).into(),
             image_id: latest.map(|run| run.image_id.clone()).unwrap_or_default(),
             container_id: latest.map(|run| run.id.clone()),
             restart_count: latest.map_or(0, |run| run.attempt.try_into().unwrap_or(i32::MAX)),
-            ready: if track.role == Role::Init { track.exit_code() == Some(0) } else { started && track.verdict.ready },
+            ready: match track.role {
+                Role::Init => track.exit_code() == Some(0),
+                Role::Sidecar | Role::Main => started && track.verdict.ready,
+                Role::Ephemeral => false,
+            },
             started: Some(started),
             state: Some(state),
             last_state: Some(last.map(state_of).unwrap_or_default()),
@@ -112,7 +127,7 @@ impl Situation<'_> {
     }
 
     fn waiting(&self, track: &Track) -> ContainerState {
-        let has_init = self.tracks.iter().any(|track| track.role != Role::Main);
+        let has_init = track.role != Role::Ephemeral && is_filled(&self.pod.spec().init_containers);
         let (reason, message) = match self.obstacle(track) {
             Some(fault) => (fault.reason, Some(fault.message)),
             None => {
@@ -127,6 +142,9 @@ impl Situation<'_> {
     }
 
     fn obstacle(&self, track: &Track) -> Option<Fault> {
+        if track.verdict.post_start == PostStart::Failed {
+            return Some(Fault::new("PostStartHookError", "PostStartHook failed"));
+        }
         if let Some(Bar::Unsupported(fault)) = self.bar {
             return Some(fault.clone());
         }
@@ -154,7 +172,7 @@ impl Situation<'_> {
         let unready = |leave_out: Role, what: &str| {
             let all = self.tracks.iter().zip(statuses);
             let names: Vec<_> = all
-                .filter(|(track, status)| track.role != leave_out && !status.ready)
+                .filter(|(track, status)| ![leave_out, Role::Ephemeral].contains(&track.role) && !status.ready)
                 .map(|(_, status)| &*status.name)
                 .collect();
             (!names.is_empty()).then(|| format!("containers with {what} status: [{}]", names.join(" ")))
@@ -171,7 +189,7 @@ impl Situation<'_> {
         let faults = [
             ("PodReadyToStartContainers", self.seen.ready_sandbox().is_none().then_some((None, None))),
             ("Initialized", initialized),
-            ("Ready", ready.clone()),
+            ("Ready", ready.clone().or_else(|| self.closed_gates())),
             ("ContainersReady", ready),
             ("PodScheduled", None),
         ];
@@ -188,6 +206,24 @@ impl Situation<'_> {
         };
         faults.into_iter().map(condition).collect()
     }
+
+    fn closed_gates(&self) -> Option<WhyNot> {
+        let closed = self.pod.spec().readiness_gates.iter().flatten().filter_map(|gate| {
+            let (kind, mut stored) = (&gate.condition_type, self.pod.stored_status().conditions.iter().flatten());
+            match stored.find(|each| each.type_ == *kind).map(|each| each.status.as_str()) {
+                None => Some(format!("corresponding condition of pod readiness gate {kind:?} does not exist.")),
+                Some("True") => None,
+                Some(other) => Some(format!("the status of pod readiness gate {kind:?} is not \"True\", but {other}")),
+            }
+        });
+        let closed: Vec<_> = closed.collect();
+        (!closed.is_empty()).then(|| (Some("ReadinessGatesNotReady"), Some(closed.join(", "))))
+    }
+}
+
+/// A run shows as such only once its hook has succeeded, or it has ended.
+fn is_past_post_start(track: &Track) -> bool {
+    track.latest.is_some() && track.verdict.post_start == PostStart::Done
 }
 
 fn state_of(run: &Run) -> ContainerState {
@@ -240,5 +276,6 @@ fn agrees(wanted: &PodStatus, stored: &PodStatus) -> bool {
         && same(&wanted.observed_generation, &stored.observed_generation)
         && same(&wanted.init_container_statuses, &stored.init_container_statuses)
         && same(&wanted.container_statuses, &stored.container_statuses)
+        && same(&wanted.ephemeral_container_statuses, &stored.ephemeral_container_statuses)
         && wanted.conditions.iter().flatten().all(is_stored)
 }

@@ -1,5 +1,7 @@
 //! Plays whole lifecycles against a model of a runtime and a store.
 
+mod lifecycle;
+
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -180,7 +182,7 @@ fn a_plain_pod_becomes_ready_in_one_write_and_is_mended_if_marked_unready() {
 fn probes_decide_whether_a_running_container_has_started_and_is_ready() {
     let mut world = started("Always", &[], &["a"]);
     for (started, ready, shown) in [(false, true, false), (true, false, false), (true, true, true)] {
-        world.judge("a", Verdict { started, ready, failed: None });
+        world.judge("a", Verdict { started, ready, ..Verdict::PASSED });
         assert_eq!((world.first().started, world.first().ready, world.holds("Ready")), (Some(started), shown, shown));
     }
     assert_eq!(world.journal, ["+a"]);

@@ -5,6 +5,8 @@ use serde::Serialize;
 
 use super::spec::PodExt;
 
+const EPHEMERAL: &str = "ephemeralContainers";
+
 /// The paths of the offending fields.
 #[derive(Default)]
 pub struct Findings(pub Vec<String>);
@@ -28,7 +30,14 @@ impl Findings {
 /// Each container with its path, such as `containers[web]`.
 pub fn containers(pod: &Pod) -> impl Iterator<Item = (String, &Container)> {
     let init = pod.spec().init_containers.iter().flatten().map(|each| (format!("initContainers[{}]", each.name), each));
-    init.chain(pod.spec().containers.iter().map(|each| (format!("containers[{}]", each.name), each)))
+    let list = |each: &Container| if pod.ephemeral(&each.name).is_some() { EPHEMERAL } else { "containers" };
+    init.chain(pod.spec().containers.iter().map(move |each| (format!("{}[{}]", list(each), each.name), each)))
+}
+
+/// Whether a finding stops just this ephemeral container or, for `None`, the whole pod.
+pub fn concerns(finding: &str, ephemeral: Option<&str>) -> bool {
+    let rest = finding.strip_prefix(EPHEMERAL).and_then(|rest| rest.strip_prefix('['));
+    rest.and_then(|rest| rest.split(']').next()) == ephemeral
 }
 
 pub fn is_filled<T>(list: &Option<Vec<T>>) -> bool {

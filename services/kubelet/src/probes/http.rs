@@ -43,6 +43,15 @@ pub async fn get(place: &Place, is_tls: bool, path: &str, headers: &[(String, St
     bail!("stopped after {MAX_REDIRECTS} redirects")
 }
 
+/// For a hook, to which any answer will do.
+pub async fn call(place: &Place, is_tls: bool, path: &str, headers: &[(String, String)]) -> Result<()> {
+    let mut headers = headers.to_vec();
+    if !headers.iter().any(|(name, _)| USER_AGENT == name.as_str()) {
+        headers.push((USER_AGENT.to_string(), "kube-lifecycle/1.34".into()));
+    }
+    ask(&Url { place: place.clone(), is_tls, path: path.into() }, &headers).await.map(drop)
+}
+
 impl Url {
     /// Unset for another host.
     fn follow(&self, location: &str) -> Option<Self> {
@@ -76,7 +85,7 @@ async fn ask(url: &Url, own_headers: &[(String, String)]) -> Result<Response<()>
 }
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, and a probe has no secret to keep")]
-fn provider() -> rustls::crypto::CryptoProvider {
+pub fn provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 

@@ -1,5 +1,6 @@
-//! Carries out one check of one container.
+//! Carries out one check, or one hook, of one container.
 
+mod hook;
 mod http;
 
 use anyhow::{Context, Result, ensure};
@@ -9,6 +10,8 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
+pub use self::hook::run_hook;
+pub use self::http::provider;
 use crate::pauses::noticing_pauses;
 use crate::pod::probe::{Action, Check, Place};
 use crate::runtime::{Executed, Runtime, Uid};

@@ -38,6 +38,11 @@ impl PodFolders {
         self.logs(uid).join(Self::log_name(container, attempt))
     }
 
+    /// A run's termination message lies beside its log, and goes with it.
+    pub fn message_file(log_file: &Path) -> PathBuf {
+        log_file.with_extension("message")
+    }
+
     /// Makes room for a run's log. Of the container's other logs, only that of the run before it stays.
     pub fn prepare_log(&self, uid: &str, container: &str, attempt: u32) -> Result<()> {
         let folder = self.logs(uid).join(container);

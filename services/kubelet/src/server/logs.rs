@@ -16,7 +16,7 @@ use super::Kubelet;
 use crate::logs::{Reader, Selection};
 use crate::pod::history::{self, Track};
 use crate::pod::memory::Memory;
-use crate::pod::spec::{PodExt, Role};
+use crate::pod::spec::{PodExt, Role, container_statuses};
 use crate::runtime::Run;
 use crate::support::blocking;
 
@@ -56,17 +56,11 @@ fn unreadable(error: anyhow::Error) -> ApiError {
 fn choose(pod: &Pod, tracks: Vec<Track>, request: &ReadLogsRequest) -> Result<Run, ApiError> {
     let pod_name = pod.name();
     let name = super::container_name(pod, &request.container)?;
-    let has_init = tracks.iter().any(|track| track.role != Role::Main);
+    let has_init = tracks.iter().any(|track| matches!(track.role, Role::Init | Role::Sidecar));
     let track = tracks.into_iter().find(|track| track.spec.name == name);
     let track = track
         .ok_or_else(|| ApiError::bad_request(format_args!("container {name:?} is not valid for pod {pod_name}")))?;
-    let stored = pod.stored_status();
-    let status = stored
-        .init_container_statuses
-        .iter()
-        .chain(&stored.container_statuses)
-        .flatten()
-        .find(|status| status.name == name);
+    let status = container_statuses(pod.stored_status()).find(|status| status.name == name);
     let waiting = status.and_then(|status| status.state.as_ref()?.waiting.as_ref()?.reason.as_deref());
     if request.previous {
         // While a container waits to restart, its latest run is the one that its status calls the last.

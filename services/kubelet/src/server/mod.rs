@@ -76,7 +76,8 @@ impl Kubelet {
 
 /// The container that a request means. It need not name the only one.
 fn container_name<'a>(pod: &'a Pod, asked: &'a str) -> Result<&'a str, ApiError> {
-    match &pod.spec().containers[..] {
+    let main: Vec<_> = pod.spec().containers.iter().filter(|each| pod.ephemeral(&each.name).is_none()).collect();
+    match &main[..] {
         _ if !asked.is_empty() => Ok(asked),
         [only] => Ok(&only.name),
         several => {

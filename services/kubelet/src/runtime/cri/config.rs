@@ -1,19 +1,18 @@
 //! Translates a pod into the configurations of its sandbox and containers. It does no I/O.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 
 use k8s_openapi::api::core::v1::{Container, Pod, VolumeMount};
 use muster_foreign_proto::cri::{
-    ContainerConfig, ContainerMetadata, KeyValue, LinuxContainerConfig, LinuxContainerResources, LinuxPodSandboxConfig,
-    Mount, MountPropagation, PodSandboxConfig, PodSandboxMetadata, PortMapping, Protocol,
+    ContainerConfig, ContainerMetadata, KeyValue, LinuxContainerConfig, LinuxPodSandboxConfig, Mount, MountPropagation,
+    PodSandboxConfig, PodSandboxMetadata, PortMapping, Protocol,
 };
-use muster_objects::resources::{CPU, MEMORY};
 
+use super::cgroups::Cgroups;
 use super::client::image_spec;
-use super::security;
-use crate::pod::names;
+use super::security::{self, Seccomp};
 use crate::pod::spec::{self, PodExt};
+use crate::pod::{names, sysctls};
 use crate::runtime::folders::PodFolders;
 use crate::runtime::{Fault, Launch, volumes};
 
@@ -23,20 +22,16 @@ pub const UID_LABEL: &str = "io.kubernetes.pod.uid";
 pub const IMAGE_ANNOTATION: &str = "muster.io/image";
 pub const STREAK_ANNOTATION: &str = "muster.io/streak";
 pub const HOSTS_FILE: &str = "hosts";
-/// The kernel's default period, and the least quota that it takes, in microseconds.
-const CPU_PERIOD: i64 = 100_000;
-const MIN_CPU_QUOTA: i64 = 1000;
 
 pub struct Translator {
     pub node: String,
     pub folders: PodFolders,
-    pub cgroup_parent: String,
-    pub seccomp_dir: PathBuf,
+    pub cgroups: Cgroups,
+    pub seccomp: Seccomp,
 }
 
 impl Translator {
     pub fn sandbox(&self, uid: &str, pod: &Pod, attempt: u32) -> PodSandboxConfig {
-        let sysctls = pod.spec().security_context.iter().flat_map(|context| context.sysctls.iter().flatten());
         PodSandboxConfig {
             metadata: Some(PodSandboxMetadata {
                 name: pod.name().into(),
@@ -49,9 +44,9 @@ impl Translator {
             port_mappings: port_mappings(pod),
             labels: self.labels(uid, pod),
             linux: Some(LinuxPodSandboxConfig {
-                cgroup_parent: self.cgroup_parent.clone(),
+                cgroup_parent: self.cgroups.parent.clone(),
                 security_context: Some(security::for_sandbox(pod)),
-                sysctls: sysctls.map(|sysctl| (sysctl.name.replace('/', "."), sysctl.value.clone())).collect(),
+                sysctls: sysctls::of(pod).collect(),
                 ..LinuxPodSandboxConfig::default()
             }),
             ..PodSandboxConfig::default()
@@ -79,8 +74,8 @@ impl Translator {
             stdin_once: container.stdin_once == Some(true),
             tty: container.tty == Some(true),
             linux: Some(LinuxContainerConfig {
-                resources: Some(resources(pod, container)),
-                security_context: Some(security::for_container(pod, container, &launch.image, &self.seccomp_dir)?),
+                resources: Some(self.cgroups.resources(pod, container)),
+                security_context: Some(security::for_container(pod, container, &launch.image, &self.seccomp)?),
             }),
             ..ContainerConfig::default()
         })
@@ -138,45 +133,4 @@ fn port_mappings(pod: &Pod) -> Vec<PortMapping> {
         })
     });
     mappings.collect()
-}
-
-fn resources(pod: &Pod, container: &Container) -> LinuxContainerResources {
-    let requested_millis = spec::request(container, CPU).map_or(0, |cpu| cpu.millis());
-    let quota =
-        spec::limit(container, CPU).map(|cpu| cpu.millis().saturating_mul(CPU_PERIOD / 1000).max(MIN_CPU_QUOTA));
-    LinuxContainerResources {
-        cpu_period: CPU_PERIOD,
-        cpu_quota: quota.unwrap_or(0),
-        // 1,024 shares are one CPU, within the kernel's bounds.
-        cpu_shares: (requested_millis.saturating_mul(1024) / 1000).clamp(2, 262_144),
-        memory_limit_in_bytes: spec::limit(container, MEMORY).map_or(0, |memory| memory.units()),
-        // When the machine runs out of memory, pods that asked for none go first.
-        oom_score_adj: match pod.qos_class() {
-            "Guaranteed" => -997,
-            "Burstable" => 900,
-            _ => 1000,
-        },
-        ..LinuxContainerResources::default()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-    use crate::testing::pod_with;
-
-    #[test]
-    fn requests_and_limits_become_shares_and_quotas_within_the_kernels_bounds() {
-        let translate = |request, limit| {
-            let amounts = json!({"requests": {"cpu": request}, "limits": {"cpu": limit, "memory": "1Mi"}});
-            let pod = pod_with(json!({"containers": [{"name": "c", "resources": amounts}]}));
-            let found = resources(&pod, &pod.spec().containers[0]);
-            (found.cpu_shares, found.cpu_quota, found.memory_limit_in_bytes)
-        };
-        assert_eq!(translate("500m", "2"), (512, 200_000, 1 << 20));
-        assert_eq!(translate("1m", "1m"), (2, 1000, 1 << 20));
-        assert_eq!(translate("9E", "9E"), (262_144, i64::MAX, 1 << 20));
-    }
 }

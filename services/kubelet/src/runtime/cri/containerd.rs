@@ -15,7 +15,7 @@ use serde_json::json;
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
-use super::{host, nested};
+use super::{CgroupDriver, host, nested};
 use crate::builtin::image::STABLE_NAME;
 use crate::machine::network::PodRange;
 use crate::machine::{bridge, mounts};
@@ -37,18 +37,19 @@ pub struct Containerd {
     /// Sockets and whatever else a reboot should clear. It is short, as a socket's path must be.
     state: PathBuf,
     pub snapshotter: &'static str,
+    driver: CgroupDriver,
 }
 
 impl Containerd {
     /// Writes its settings.
-    pub fn prepare(data_dir: &Path) -> Result<Self> {
+    pub fn prepare(data_dir: &Path, driver: CgroupDriver) -> Result<Self> {
         let name = format!("muster{:08x}", digest(data_dir.as_os_str().as_bytes()) as u32);
         let (home, state) = (data_dir.join("containerd"), Path::new("/run/muster").join(&name));
         nested::clear_if_stale(&state)?;
         nested::free_top_cgroup(Path::new("/sys/fs/cgroup")).context("cannot make room for the pods' cgroups")?;
         files::create_private_dir(&home.join("cni"))?;
         let snapshotter = if overlay_works(&home.join("probe")) { "overlayfs" } else { "native" };
-        let containerd = Self { name, home, state, snapshotter };
+        let containerd = Self { name, home, state, snapshotter, driver };
         files::replace(&containerd.home.join("config.toml"), containerd.settings()?.as_bytes())?;
         Ok(containerd)
     }
@@ -68,7 +69,7 @@ impl Containerd {
     }
 
     pub fn cgroup(&self) -> String {
-        format!("/{}", self.name)
+        self.driver.parent(&self.name)
     }
 
     /// A file that lasts just as long as its images do.
@@ -106,6 +107,7 @@ snapshotter = "{snapshotter}"
 runtime_type = "io.containerd.runc.v2"
 [{cri}.containerd.runtimes.runc.options]
 Root = {runc}
+SystemdCgroup = {systemd}
 "#,
             root = quoted(self.home.join("root")),
             state = quoted(self.state.join("state")),
@@ -115,6 +117,7 @@ Root = {runc}
                 !rustix::thread::capabilities(None)?.effective.contains(rustix::thread::CapabilitySet::SYS_RESOURCE),
             plugins = host::cni_folder().map_err(|why| anyhow!(why))?,
             networks = quoted(self.home.join("cni")),
+            systemd = self.driver == CgroupDriver::Systemd,
             snapshotter = self.snapshotter,
             runc = quoted(self.state.join("runc")),
         ))

@@ -14,7 +14,7 @@ use crate::runtime::{Executed, Streams};
 
 /// Unset if the runtime ended it for lack of time.
 pub async fn execute(client: &Client, id: String, command: &[String], time: Duration) -> Result<Option<Executed>> {
-    let request = ExecSyncRequest { container_id: id, cmd: command.into(), timeout: time.as_secs().try_into()? };
+    let request = ExecSyncRequest { container_id: id, cmd: command.into(), timeout: time.as_secs_f64().round() as i64 };
     match timeout(time + CALL_TIMEOUT, client.runtime().exec_sync(request)).await?.map(tonic::Response::into_inner) {
         Ok(done) => Ok(Some(Executed::new(done.exit_code, [&done.stdout, &done.stderr]))),
         Err(status) if status.code() == Code::DeadlineExceeded => Ok(None),

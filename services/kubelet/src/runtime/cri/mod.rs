@@ -1,8 +1,10 @@
 //! Real containers, through the Container Runtime Interface: in a runtime that is given, or in a private containerd.
 
+mod cgroups;
 mod client;
 mod config;
 mod containerd;
+mod extras;
 mod health;
 mod host;
 mod image_dir;
@@ -20,12 +22,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::core::v1::Pod;
 use muster_foreign_proto::cri::{
-    CgroupDriver, CreateContainerRequest, DnsConfig, PodSandboxConfig, RemoveContainerRequest, RemovePodSandboxRequest,
-    RunPodSandboxRequest, RuntimeConfigRequest, StartContainerRequest, StatusRequest, StopContainerRequest,
-    StopPodSandboxRequest,
+    CreateContainerRequest, DnsConfig, PodSandboxConfig, RemoveContainerRequest, RemovePodSandboxRequest,
+    RunPodSandboxRequest, StartContainerRequest, StopContainerRequest, StopPodSandboxRequest,
 };
 use tokio::task::AbortHandle;
 
+pub use self::cgroups::CgroupDriver;
+use self::cgroups::Cgroups;
 use self::client::{CALL_TIMEOUT, Client, call, call_if_present};
 use self::config::{HOSTS_FILE, Translator, UID_LABEL};
 use self::containerd::Containerd;
@@ -34,6 +37,7 @@ pub use self::host::check_cri;
 use self::image_dir::ImageDir;
 use self::import::Importer;
 use self::observer::Observer;
+use self::security::Seccomp;
 use super::exits::Exits;
 use super::folders::PodFolders;
 use super::{Executed, Fault, Images, Launch, NO_POD_RANGE, Observed, Runtime, Streams, Uid, Wakes, volumes};
@@ -52,6 +56,8 @@ pub struct Settings<'a> {
     pub image_archives: &'a [PathBuf],
     pub image_dir: Option<&'a Path>,
     pub resolv_conf: &'a Path,
+    pub cgroup_driver: Option<CgroupDriver>,
+    pub seccomp_default: bool,
 }
 
 pub struct Cri {
@@ -76,7 +82,8 @@ impl Cri {
     async fn open_private(settings: Settings<'_>, wakes: Wakes, log_changes: Changes) -> Result<Self> {
         check_cri().map_err(|why| anyhow!("cannot use the cri runtime: {why}"))?;
         let data_dir = settings.data_dir.to_owned();
-        let containerd = blocking(move || Containerd::prepare(&data_dir)).await?;
+        let driver = CgroupDriver::for_private(settings.cgroup_driver, Path::new("/"))?;
+        let containerd = blocking(move || Containerd::prepare(&data_dir, driver)).await?;
         nested::collect_shims_without_init()?;
         let process = containerd.ensure_running().await?;
         match Self::attach(Client::new(&containerd.socket()), Some(&containerd), &settings, wakes, log_changes).await {
@@ -117,12 +124,11 @@ impl Cri {
         let translator = Translator {
             node: settings.node.into(),
             folders: PodFolders::new(settings.data_dir),
-            cgroup_parent: match private {
+            cgroups: Cgroups::measure(match private {
                 Some(containerd) => containerd.cgroup(),
-                None if uses_systemd_cgroups(&client).await => "muster.slice".into(),
-                None => "/muster".into(),
-            },
-            seccomp_dir: settings.data_dir.join("seccomp"),
+                None => CgroupDriver::of(&client, settings.cgroup_driver).await?.parent("muster"),
+            }),
+            seccomp: Seccomp { folder: settings.data_dir.join("seccomp"), is_default: settings.seccomp_default },
         };
         let id_prefix = format!("{}://", version.split("://").next().unwrap_or_default());
         let problem = health::check(&client).await.err().map(|error| format!("{error:#}"));
@@ -173,17 +179,6 @@ impl Cri {
             Ok(())
         })
         .await
-    }
-}
-
-/// containerd before 2.0 does not have the call, and shows its settings instead.
-async fn uses_systemd_cgroups(client: &Client) -> bool {
-    match call(client.runtime().runtime_config(RuntimeConfigRequest {})).await {
-        Ok(config) => config.linux.is_some_and(|linux| linux.cgroup_driver() == CgroupDriver::Systemd),
-        Err(_) => {
-            let status = call(client.runtime().status(StatusRequest { verbose: true })).await.unwrap_or_default();
-            status.info.get("config").is_some_and(|config| config.contains(r#""SystemdCgroup":true"#))
-        }
     }
 }
 
@@ -267,10 +262,11 @@ impl Runtime for Cri {
     async fn start(&self, uid: &Uid, launch: Launch<'_>) -> Result<(), Fault> {
         let not_created = |error| Fault::new("CreateContainerError", error);
         self.prepare_files(uid, &launch).await.map_err(not_created)?;
+        let extras = self.extras(uid, &launch).await.map_err(not_created)?;
         let request = CreateContainerRequest {
             pod_sandbox_id: launch.sandbox.id.clone(),
             sandbox_config: Some(self.translator.sandbox(uid, launch.pod, launch.sandbox.attempt)),
-            config: Some(self.translator.container(uid, launch)?),
+            config: Some(extras.add_to(self.translator.container(uid, launch)?)),
         };
         let container_id =
             call(self.client.runtime().create_container(request)).await.map_err(not_created)?.container_id;

@@ -1,33 +1,18 @@
 //! Translates security contexts into CRI's terms, and names those that cannot be honoured.
 
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use k8s_openapi::api::core::v1::{Container, Pod, PodSecurityContext, SeccompProfile};
 use muster_foreign_proto::cri::security_profile::ProfileType;
 use muster_foreign_proto::cri::{
-    Capability, Int64Value, LinuxContainerSecurityContext, LinuxSandboxSecurityContext, NamespaceMode, NamespaceOption,
-    SecurityProfile,
+    Capability, ContainerConfig, Int64Value, LinuxContainerSecurityContext, LinuxSandboxSecurityContext, NamespaceMode,
+    NamespaceOption, SecurityProfile,
 };
 
 use crate::pod::spec::PodExt;
 use crate::pod::unsupported;
 use crate::runtime::{Fault, Image};
 
-/// The sysctls that Kubernetes lets any pod set, since they affect no other.
-const SAFE_SYSCTLS: [&str; 12] = [
-    "kernel.shm_rmid_forced",
-    "net.ipv4.ip_local_port_range",
-    "net.ipv4.ip_local_reserved_ports",
-    "net.ipv4.ip_unprivileged_port_start",
-    "net.ipv4.ping_group_range",
-    "net.ipv4.tcp_fin_timeout",
-    "net.ipv4.tcp_keepalive_intvl",
-    "net.ipv4.tcp_keepalive_probes",
-    "net.ipv4.tcp_keepalive_time",
-    "net.ipv4.tcp_rmem",
-    "net.ipv4.tcp_syncookies",
-    "net.ipv4.tcp_wmem",
-];
 /// What shows or changes the host's kernel. A CRI runtime hides only what it is told to.
 const MASKED_PATHS: [&str; 12] = [
     "/proc/acpi",
@@ -45,6 +30,14 @@ const MASKED_PATHS: [&str; 12] = [
 ];
 const READ_ONLY_PATHS: [&str; 5] = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
 
+#[derive(Default)]
+pub struct Seccomp {
+    /// Holds the `Localhost` profiles.
+    pub folder: PathBuf,
+    /// A container that names no profile gets the runtime's.
+    pub is_default: bool,
+}
+
 /// A runtime may ignore these without a word.
 pub fn unsupported_fields(pod: &Pod) -> Vec<String> {
     let (mut found, shared) = (unsupported::anywhere(pod), shared(pod));
@@ -58,15 +51,6 @@ pub fn unsupported_fields(pod: &Pod) -> Vec<String> {
         "securityContext.supplementalGroupsPolicy",
     );
     found.check(escapes(&shared.seccomp_profile), "securityContext.seccompProfile.localhostProfile");
-    for sysctl in shared.sysctls.iter().flatten() {
-        let name = sysctl.name.replace('/', ".");
-        let is_the_hosts =
-            if name.starts_with("net.") { pod.on_host_network() } else { pod.spec().host_ipc == Some(true) };
-        found.check(
-            is_the_hosts || !SAFE_SYSCTLS.contains(&name.as_str()),
-            format_args!("securityContext.sysctls[{name}]"),
-        );
-    }
     for (path, container) in unsupported::containers(pod) {
         let Some(own) = &container.security_context else { continue };
         found.all_but(&own.se_linux_options, &[], format_args!("{path}.securityContext.seLinuxOptions"));
@@ -104,7 +88,7 @@ pub fn for_container(
     pod: &Pod,
     container: &Container,
     image: &Image,
-    seccomp_dir: &Path,
+    seccomp: &Seccomp,
 ) -> Result<LinuxContainerSecurityContext, Fault> {
     let (shared, own) = (shared(pod), container.security_context.clone().unwrap_or_default());
     let uid = own.run_as_user.or(shared.run_as_user).or(image.uid).or(image.user_name.is_empty().then_some(0));
@@ -115,10 +99,11 @@ pub fn for_container(
         };
         return Err(Fault::new(Fault::CONFIG, format_args!("container has runAsNonRoot and {why}")));
     }
-    let seccomp = own.seccomp_profile.or(shared.seccomp_profile.clone()).map(|seccomp| {
-        let file = seccomp.localhost_profile.map(|file| seccomp_dir.join(file).display().to_string());
-        profile(&seccomp.type_, file.unwrap_or_default())
+    let chosen = own.seccomp_profile.or(shared.seccomp_profile.clone()).map(|chosen| {
+        let file = chosen.localhost_profile.map(|file| seccomp.folder.join(file).display().to_string());
+        profile(&chosen.type_, file.unwrap_or_default())
     });
+    let default = if seccomp.is_default { "RuntimeDefault" } else { "Unconfined" };
     let apparmor = own.app_armor_profile.or(shared.app_armor_profile.clone());
     Ok(LinuxContainerSecurityContext {
         capabilities: own.capabilities.map(|changes| Capability {
@@ -136,10 +121,18 @@ pub fn for_container(
         no_new_privs: own.allow_privilege_escalation == Some(false),
         masked_paths: MASKED_PATHS.map(Into::into).into(),
         readonly_paths: READ_ONLY_PATHS.map(Into::into).into(),
-        seccomp: seccomp.or_else(|| Some(profile("Unconfined", String::new()))),
+        seccomp: chosen.or_else(|| Some(profile(default, String::new()))),
         apparmor: apparmor.map(|apparmor| profile(&apparmor.type_, apparmor.localhost_profile.unwrap_or_default())),
         ..LinuxContainerSecurityContext::default()
     })
+}
+
+/// Lets an ephemeral container see the processes of a run.
+pub fn share_processes(config: &mut ContainerConfig, run: String) {
+    let context = config.linux.as_mut().and_then(|linux| linux.security_context.as_mut());
+    if let Some(namespaces) = context.and_then(|context| context.namespace_options.as_mut()) {
+        (namespaces.pid, namespaces.target_id) = (NamespaceMode::Target.into(), run);
+    }
 }
 
 fn namespaces(pod: &Pod) -> NamespaceOption {
@@ -184,21 +177,11 @@ mod tests {
             let containers = json!([{"name": "c", "securityContext": {"runAsUser": run_as_user}}]);
             let pod = pod_with(json!({"securityContext": {"runAsNonRoot": true}, "containers": containers}));
             let image = Image { uid, user_name: name.into(), ..Image::default() };
-            for_container(&pod, &pod.spec().containers[0], &image, Path::new("/"))
+            for_container(&pod, &pod.spec().containers[0], &image, &Seccomp::default())
                 .ok()
                 .map(|context| context.run_as_user.unwrap().value)
         };
         assert_eq!([user(None, None, ""), user(None, None, "web"), user(Some(0), Some(5), "")], [None; 3]);
         assert_eq!([user(None, Some(5), ""), user(Some(7), None, "root")], [Some(5), Some(7)]);
-    }
-
-    #[test]
-    fn a_sysctl_that_reaches_beyond_the_pod_is_refused() {
-        let sysctls =
-            json!([{"name": "net.ipv4.tcp_syncookies", "value": "1"}, {"name": "kernel.msgmax", "value": "1"}]);
-        let refused =
-            |host| unsupported_fields(&pod_with(json!({"hostNetwork": host, "securityContext": {"sysctls": sysctls}})));
-        assert_eq!(refused(false), ["securityContext.sysctls[kernel.msgmax]"]);
-        assert_eq!(refused(true).len(), 2);
     }
 }

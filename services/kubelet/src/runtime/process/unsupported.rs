@@ -18,6 +18,11 @@ pub fn fields(pod: &Pod) -> Vec<String> {
     for (path, container) in unsupported::containers(pod) {
         found.check(!is_filled(&container.command), format_args!("{path} without a command"));
         found.check(container.tty == Some(true), format_args!("{path}.tty"));
+        let message_path = container.termination_message_path.as_deref();
+        found.check(
+            message_path.is_some_and(|path| path != "/dev/termination-log"),
+            format_args!("{path}.terminationMessagePath"),
+        );
         for resource in [CPU, MEMORY] {
             found.check(spec::limit(container, resource).is_some(), format_args!("{path}.resources.limits.{resource}"));
         }
