@@ -12,7 +12,7 @@ use muster_rpc::process::stop_signal;
 use muster_rpc::{ServiceFlags, StoreFlags};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::agent::{Agent, LocalProxy, Saved};
+use crate::agent::{Agent, LocalProxy, Saved, StaticFlags};
 use crate::logs::Changes;
 use crate::machine::capacity::{DEFAULT_MAX_PODS, Reservation};
 use crate::machine::network::{self, PodRange};
@@ -34,6 +34,8 @@ pub struct Args {
     store: StoreFlags,
     #[command(flatten)]
     pods: PodFlags,
+    #[command(flatten)]
+    static_pods: StaticFlags,
     /// Folder for the pods' logs and volumes, and for a private containerd's images
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
@@ -153,11 +155,12 @@ pub async fn run(args: Args) -> Result<()> {
     };
     let range = Some(RangeKeeper::new(&data_dir, args.pod_cidr));
     let saved = Some(Saved::new(&data_dir));
-    let gauge = Gauge::Machine { data_dir, max_pods: args.max_pods };
+    let gauge = Gauge::Machine { data_dir: data_dir.clone(), max_pods: args.max_pods };
     let reservations = args.system_reserved.into_iter().chain(args.kube_reserved).collect();
     let machine = Machine::measure(name, address, system::describe(), gauge, reservations);
     let agent = Agent::new(machine, runtime, store, saved);
     agent.policy.get_or_init(|| args.pods.policy());
+    agent.open_static_pods(args.static_pods, &data_dir).await?;
     if let Some(port) = args.proxy_port {
         let host = Some(server.address()?.ip()).filter(|host| !host.is_unspecified()).unwrap_or(address);
         agent.proxy.get_or_init(|| LocalProxy { address: (host, port).into(), credentials: credentials.clone() });

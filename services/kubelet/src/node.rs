@@ -65,6 +65,7 @@ impl Node {
             ended = registration.keep() => ended,
             ended = agent.follow(feed, wakes) => ended,
             () = Box::pin(agent.keep_saved()) => Ok(()),
+            () = Box::pin(agent.keep_static_pods()) => Ok(()),
         }
     }
 }

@@ -12,6 +12,7 @@ mod report;
 mod roster;
 mod saved;
 mod stale;
+mod statics;
 mod steps;
 mod stopping;
 mod worker;
@@ -37,6 +38,8 @@ pub use self::roster::Entry;
 use self::roster::Roster;
 pub use self::saved::Saved;
 use self::stale::Gate;
+pub use self::statics::StaticFlags;
+use self::statics::Statics;
 use self::worker::Worker;
 use crate::machine::Machine;
 use crate::pod::spec::{self, MIN_GRACE};
@@ -70,6 +73,8 @@ pub struct Agent {
     roster: Mutex<Roster>,
     /// Unset on a simulated node.
     saved: Option<Box<Saved>>,
+    /// Set at start, on a real node.
+    statics: OnceLock<Box<Statics>>,
     unlinked_since: Mutex<Option<Instant>>,
     /// Ends the back-off of writes that failed while the store was away.
     relinked: Arc<Notify>,
@@ -85,6 +90,7 @@ impl Agent {
             outbox: Outbox::start(&store),
             probers: Probers::default(),
             roster: Roster::new(is_real).into(),
+            statics: OnceLock::new(),
             unlinked_since: Some(Instant::now()).into(),
             relinked: Arc::default(),
             saved,
@@ -126,7 +132,8 @@ impl Agent {
         }
     }
 
-    pub fn take_in(self: &Arc<Self>, update: Update<Entry>) {
+    pub fn take_in(self: &Arc<Self>, mut update: Update<Entry>) {
+        self.sift_mirrors(&mut update);
         let (allocatable, is_list) = (self.machine.allocatable(), matches!(update, Update::Listed { .. }));
         let (changed, version) = match update {
             Update::Interrupted(_) => {

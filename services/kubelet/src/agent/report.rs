@@ -11,6 +11,7 @@ use muster_objects::{ApiError, Reason};
 use muster_proto::v1::{Preconditions, Target, Write};
 
 use super::RETRY;
+use super::roster::Wanted;
 use super::worker::{Job, Worker};
 use crate::pod::ending::DEADLINE_EXCEEDED;
 use crate::pod::plan::{Bar, Situation};
@@ -53,25 +54,30 @@ fn fingerprint(write: &Write) -> u64 {
 
 impl Worker {
     /// The write that is due, if any.
-    pub fn report(&self, situation: &Situation, version: u64, holds_sandbox: bool) -> Option<Write> {
-        let (pod, metadata) = (situation.pod, &situation.pod.metadata);
-        if !self.reporting.has_caught_up(version) {
+    pub fn report(&self, situation: &Situation, wanted: &Wanted, holds_sandbox: bool) -> Option<Write> {
+        let (pod, metadata, version) = (situation.pod, &situation.pod.metadata, wanted.version);
+        let is_deleting = metadata.deletion_timestamp.is_some();
+        let can_go = is_deleting && !situation.anything_runs() && !holds_sandbox;
+        if wanted.is_static && can_go {
+            self.agent.static_pod_has_left(&self.uid);
+        }
+        if !self.reporting.has_caught_up(version) || (wanted.is_static && version == 0) {
             return None;
         }
         let target = Target::new(PODS, pod.namespace(), pod.name());
-        let is_deleting = metadata.deletion_timestamp.is_some();
         // A simulated pod that is about to vanish has no last words.
         let is_silent =
             is_deleting && self.agent.runtime.is_simulated() && metadata.finalizers.iter().flatten().next().is_none();
         if !is_silent && let Some(status) = situation.status_change(self.agent.machine.address) {
-            let preconditions = Preconditions { uid: self.uid.to_string(), resource_version: version };
+            // A mirror has another UID, and its version names it well enough.
+            let uid = if wanted.is_static { String::new() } else { self.uid.to_string() };
+            let preconditions = Preconditions { uid, resource_version: version };
             let write = writes::set_status(target.clone(), preconditions, &status, &[]);
             if self.reporting.needless.is_none_or(|needless| needless != fingerprint(&write)) {
                 self.announce(situation, &status);
                 return Some(write);
             }
         }
-        let can_go = is_deleting && !situation.anything_runs() && !holds_sandbox;
         let is_due = can_go && metadata.deletion_grace_period_seconds != Some(0);
         let delete = is_due.then(|| writes::delete(target, Preconditions::uid(&self.uid), Some(0)));
         delete.filter(|write| self.reporting.needless != Some(fingerprint(write)))

@@ -20,9 +20,11 @@ use crate::runtime::Uid;
 
 /// One version of a pod, with just enough read from it to admit it.
 pub struct Entry {
-    json: Bytes,
-    version: u64,
+    pub json: Bytes,
+    pub version: u64,
     pub uid: Uid,
+    /// The static pod that it stands for, if it is a mirror.
+    pub mirror_of: Option<Uid>,
     created: Timestamp,
     is_finished: bool,
     /// A kubelet has reported on it, so it was admitted before.
@@ -44,6 +46,13 @@ impl Entry {
         struct Metadata {
             uid: Uid,
             creation_timestamp: Timestamp,
+            #[serde(default)]
+            annotations: Annotations,
+        }
+        #[derive(Default, Deserialize)]
+        struct Annotations {
+            #[serde(rename = "kubernetes.io/config.mirror")]
+            mirror: Option<Uid>,
         }
         #[derive(Default, Deserialize)]
         #[serde(default, rename_all = "camelCase")]
@@ -59,6 +68,7 @@ impl Entry {
             json: Bytes::copy_from_slice(&object.json),
             version: object.resource_version,
             uid: metadata.uid,
+            mirror_of: metadata.annotations.mirror,
             created: metadata.creation_timestamp,
             is_finished: status.phase.is_finished(),
             has_started: status.start_time.is_some(),
@@ -86,6 +96,8 @@ pub struct Wanted {
     pub json: Bytes,
     pub version: u64,
     pub source: Source,
+    /// Its version is then that of its mirror, or 0 while it has none.
+    pub is_static: bool,
     /// How many lists the store has sent.
     pub lists: u64,
     pub rejection: Option<Bar>,
@@ -111,6 +123,8 @@ struct Slot {
 pub struct Roster {
     slots: HashMap<Uid, Slot>,
     names: HashMap<Key, Uid>,
+    /// No list from the store has these, or takes them away.
+    static_names: HashMap<Key, Uid>,
     ledger: Ledger,
     /// Where pods can end by themselves, their objects are needed even while the store is away.
     keeps_objects: bool,
@@ -126,6 +140,7 @@ impl Roster {
         Self {
             slots: HashMap::new(),
             names: HashMap::new(),
+            static_names: HashMap::new(),
             ledger: Ledger::default(),
             keeps_objects,
             is_halted: false,
@@ -182,17 +197,44 @@ impl Roster {
         changed
     }
 
+    /// Takes all the static pods, which are never refused for lack of room, and gives those that changed.
+    pub fn replace_static(&mut self, pods: Vec<(Key, Entry)>, allocatable: &Resources) -> Vec<Uid> {
+        let names = pods.iter().map(|(key, entry)| (key.clone(), entry.uid.clone())).collect();
+        let mut changed = Vec::new();
+        for (key, uid) in std::mem::replace(&mut self.static_names, names) {
+            if self.static_names.get(&key) != Some(&uid) {
+                changed.extend(self.vacate(uid));
+            }
+        }
+        for (_, entry) in pods {
+            if let Some(slot) = self.slots.get_mut(&entry.uid).filter(|slot| slot.json.as_ref() != Some(&entry.json)) {
+                // Its version does not tell of every change.
+                slot.version = None;
+            }
+            changed.extend(self.fill(entry.uid.clone(), entry.admitted(), allocatable));
+        }
+        changed
+    }
+
     fn remove(&mut self, key: &Key) -> Option<Uid> {
         let uid = self.names.remove(key)?;
+        self.vacate(uid)
+    }
+
+    fn vacate(&mut self, uid: Uid) -> Option<Uid> {
         let slot = self.slots.get_mut(&uid)?;
         (slot.version, slot.json) = (None, None);
         slot.claim.take().inspect(|claim| self.ledger.give_back(claim));
         Some(uid)
     }
 
-    /// Room is counted by the stored objects alone, as the scheduler counts it, so that the two agree.
     fn put(&mut self, key: Key, entry: Entry, allocatable: &Resources) -> Option<Uid> {
-        let uid = self.names.entry(key).or_insert(entry.uid).clone();
+        let uid = self.names.entry(key).or_insert_with(|| entry.uid.clone()).clone();
+        self.fill(uid, entry, allocatable)
+    }
+
+    /// Room is counted by the stored objects alone, as the scheduler counts it, so that the two agree.
+    fn fill(&mut self, uid: Uid, entry: Entry, allocatable: &Resources) -> Option<Uid> {
         let slot = self.slots.entry(uid.clone()).or_default();
         if slot.version.replace(entry.version) == Some(entry.version) {
             return None;
@@ -245,7 +287,7 @@ impl Roster {
     }
 
     pub fn find(&self, key: &Key) -> Option<(Uid, Option<Bytes>)> {
-        let (uid, slot) = self.slots.get_key_value(self.names.get(key)?)?;
+        let (uid, slot) = self.slots.get_key_value(self.names.get(key).or(self.static_names.get(key))?)?;
         Some((uid.clone(), slot.json.clone()))
     }
 
@@ -271,6 +313,7 @@ impl Roster {
             json: slot.json.clone()?,
             version: slot.version?,
             source: self.source,
+            is_static: self.static_names.values().any(|each| each == uid),
             lists: self.lists,
             rejection: slot.rejection.as_deref().cloned(),
             traceparent: slot.traceparent.clone(),

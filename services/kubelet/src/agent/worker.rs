@@ -176,7 +176,7 @@ impl Worker {
         }
         let (bar, now) = (wanted.rejection.clone().or_else(|| self.bar(pod, &seen)), Timestamp::now());
         let mut plan = Situation::new(pod, &seen, &self.memory, bar.as_ref(), now).plan();
-        let is_saved = wanted.source == Source::Checkpoint;
+        let is_saved = wanted.source == Source::Checkpoint && !wanted.is_static;
         plan.steps.retain(|step| !(is_saved && step.needs_current_object(pod)));
         self.memory.kill_at = plan.kill_at;
         if plan.kill_at.is_some() {
@@ -203,7 +203,7 @@ impl Worker {
         }
 
         let situation = Situation::new(pod, &seen, &self.memory, bar.as_ref(), now);
-        let report = if is_saved { None } else { self.report(&situation, wanted.version, holds_sandbox) };
+        let report = if is_saved { None } else { self.report(&situation, wanted, holds_sandbox) };
         self.send(report, wanted.version, traceparent);
         let patience = plan.review_at.map(until).into_iter().chain(hold_off).min();
         let is_settled = patience.is_none() && self.jobs.is_empty() && self.reporting.has_caught_up(wanted.version);
