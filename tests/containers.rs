@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+#[path = "pods/confinement.rs"]
+mod confinement;
 mod pods;
 mod support;
 
@@ -69,6 +71,10 @@ container_tests! {
     probes_start_ready_and_restart_a_container(1) => pods::probes::probes_start_ready_and_restart_a_container;
     network_probes_reach_the_pod_and_a_slow_command_fails(1) => pods::probes::network_probes_reach_the_pod_and_a_slow_command_fails;
     a_new_kubelet_drops_no_readiness(1) => pods::probes::a_new_kubelet_drops_no_readiness;
+    hooks_frame_a_containers_life_and_sidecars_stop_last(1) => pods::lifecycle::hooks_frame_a_containers_life_and_sidecars_stop_last;
+    deadlines_gates_last_words_and_sysctls_show_in_the_status(1) => pods::lifecycle::deadlines_gates_last_words_and_sysctls_show_in_the_status;
+    kubectl_debugs_a_pod_its_copy_and_its_node(1) => confinement::debug_in_every_form;
+    seccomp_sysctls_namespaces_and_cpu_limits_reach_the_container(1) => confinement::confine;
     kubectl_executes_attaches_copies_and_forwards(1) => look_inside;
     a_pod_gets_its_names_name_servers_and_route(1) => read_network_settings;
     a_kubelet_takes_its_range_from_its_node_and_images_from_a_folder(0) => run_a_kubelet_by_hand;

@@ -3,6 +3,8 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod pods;
+#[path = "pods/statics.rs"]
+mod statics;
 mod support;
 
 use std::fs;
@@ -54,6 +56,16 @@ async fn a_new_kubelet_adopts_pods_and_learns_what_it_missed() {
 #[tokio::test]
 async fn pods_stop_with_the_cluster_and_start_with_it_again() {
     pods::pods_stop_with_the_cluster_and_start_with_it_again(&mut one_node().await, |_| ()).await;
+}
+
+#[tokio::test]
+async fn hooks_frame_a_containers_life_and_sidecars_stop_last() {
+    pods::lifecycle::hooks_frame_a_containers_life_and_sidecars_stop_last(&one_node().await).await;
+}
+
+#[tokio::test]
+async fn deadlines_gates_last_words_and_sysctls_show_in_the_status() {
+    pods::lifecycle::deadlines_gates_last_words_and_sysctls_show_in_the_status(&one_node().await).await;
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 pub mod faults;
+pub mod lifecycle;
 pub mod probes;
 
 use std::fs;

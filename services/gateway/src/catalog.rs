@@ -125,6 +125,8 @@ pub fn parts(kind: &Kind) -> impl Iterator<Item = Part> {
         Part::Attach | Part::Exec | Part::PortForward => kind.resource == PODS,
         Part::Scale => kind.has_scale,
         Part::Status => kind.has_status,
-        Part::Binding | Part::EphemeralContainers | Part::Eviction | Part::Log => kind.extra_subresources.contains(&part.name()),
+        Part::Binding | Part::EphemeralContainers | Part::Eviction | Part::Log => {
+            kind.extra_subresources.contains(&part.name())
+        }
     })
 }
