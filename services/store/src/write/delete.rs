@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use muster_kinds::Kind;
-use muster_objects::well_known::{DEFAULT_NAMESPACE, FOREGROUND_FINALIZER, NAMESPACES, ORPHAN_FINALIZER};
+use muster_objects::well_known::{DEFAULT_NAMESPACE, FOREGROUND_FINALIZER, NAMESPACES, ORPHAN_FINALIZER, PODS};
 use muster_objects::{ApiError, Key, time};
 use muster_proto::v1::{DeleteRequest, Propagation};
+use muster_rpc::Service;
 use serde_json::{Map, Value};
 
 use super::{Context, Draft, section, set, take_list};
@@ -20,7 +21,16 @@ const GRACE: &str = "deletionGracePeriodSeconds";
 impl Context<'_> {
     pub(super) fn delete(&self, request: DeleteRequest) -> Result<Draft, ApiError> {
         let stored = self.existing(&self.address(request.target.clone())?, "delete", "")?;
-        self.mark_deleted(stored, request)
+        let is_for_a_node = stored.kind.resource == PODS && self.caller.service() == Some(Service::NodeController);
+        let (reason, message) = match request.grace_period_seconds {
+            Some(0) => ("DeletionByPodGC", "The pod's node does not exist"),
+            _ => ("DeletionByTaintManager", "The pod does not tolerate its node's NoExecute taint"),
+        };
+        let mut draft = self.mark_deleted(stored.clone(), request)?;
+        if is_for_a_node {
+            self.mark_disrupted(&stored, &mut draft, reason, message);
+        }
+        Ok(draft)
     }
 
     pub(super) fn mark_deleted(&self, stored: Arc<Record>, request: DeleteRequest) -> Result<Draft, ApiError> {

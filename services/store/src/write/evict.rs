@@ -39,11 +39,16 @@ impl Context<'_> {
         if preemption.is_empty() {
             self.check_budget(&pod)?;
         }
+        self.mark_disrupted(&pod, &mut draft, reason, message);
+        Ok(draft)
+    }
+
+    /// Tells a Job's failure policy that the cluster ended the pod. The first cause of a deletion stands.
+    pub(super) fn mark_disrupted(&self, pod: &Record, draft: &mut Draft, reason: &str, message: &str) {
         if !pod.is_deleting {
             let condition = json!({"type": DISRUPTION_TARGET, "status": "True", "reason": reason, "message": message});
             self.merge_conditions(section(&mut draft.object, "status"), vec![condition], &[]);
         }
-        Ok(draft)
     }
 
     fn check_budget(&self, record: &Record) -> Result<(), ApiError> {
@@ -152,6 +157,15 @@ mod tests {
         let refusal = results[3].as_ref().unwrap_err();
         assert_eq!((refusal.reason, refusal.is_transient()), (Reason::TooManyRequests, false));
         assert_eq!(refusal.causes[0].message, "The disruption budget web needs 2 healthy pods and has 2 currently");
+    }
+
+    #[test]
+    fn a_deletion_is_a_disruption_only_from_the_node_controller() {
+        let mut bench = with_ready_pods(&["a", "b", "c"]);
+        assert!(cause(&bench.write(delete(&pod_target("a"), None)).unwrap()).is_null());
+        bench.caller = Service::NodeController.identity();
+        assert_eq!(cause(&bench.write(delete(&pod_target("b"), None)).unwrap()), "DeletionByTaintManager");
+        assert_eq!(cause(&bench.write(delete(&pod_target("c"), Some(0))).unwrap()), "DeletionByPodGC");
     }
 
     #[test]
