@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, bail, ensure};
-use muster_kubelet::{RuntimeChoice, check_cri};
+use muster_kubelet::{RegistryMirror, RuntimeChoice, check_cri};
 use muster_objects::network::Ipv4Net;
 use muster_proxy::check_nftables;
 use serde::{Deserialize, Serialize};
@@ -17,6 +17,9 @@ pub struct ImageFlags {
     /// Image archive to import at start, as `docker save` writes it; may be repeated
     #[arg(long, value_name = "FILE")]
     image_archive: Vec<PathBuf>,
+    /// Server to try before a registry, such as docker.io=https://mirror.example:5000; may be repeated
+    #[arg(long, value_name = "REGISTRY=URL")]
+    registry_mirror: Vec<RegistryMirror>,
     /// Folder from which to import every image archive that is there or appears there
     #[arg(long, value_name = "DIR")]
     image_dir: Option<PathBuf>,
@@ -97,6 +100,9 @@ pub fn configure(
         Runtime::Processes(_) => (RuntimeChoice::Process, "userspace"),
     };
     kubelet.flag("--runtime", choice.to_string());
+    for mirror in &images.registry_mirror {
+        kubelet.flag("--registry-mirror", mirror.to_string());
+    }
     for archive in &images.image_archive {
         kubelet.flag("--image-archive", absolute(archive)?);
     }

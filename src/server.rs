@@ -28,7 +28,7 @@ const OWN_JOIN_PATIENCE: Duration = Duration::from_secs(60);
     after_help = "A port of 0 is a free one. SIGTERM leaves this machine's pods running, and SIGUSR1 stops them."
 )]
 #[command(group = clap::ArgGroup::new("of_node").multiple(true).requires("node").args(
-    ["name", "node_ip", "runtime", "image_archive", "image_dir", "kubelet_port", "proxy_port"]
+    ["name", "node_ip", "runtime", "image_archive", "image_dir", "registry_mirror", "kubelet_port", "proxy_port"]
 ))]
 pub struct Args {
     /// Folder for the objects, certificates, logs and kubeconfig

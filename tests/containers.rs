@@ -40,7 +40,15 @@ async fn on_nodes(nodes: usize, test: &str, body: impl AsyncFnOnce(&mut Cluster)
         let folder = tempfile::tempdir().unwrap();
         assert!(Command::new("sh").args(["-c", PACK_BUSYBOX]).current_dir(&folder).status().unwrap().success());
         let archive = format!("--image-archive={}", folder.path().join("busybox.tar").display());
-        body(&mut support::cluster().nodes(nodes).runtime("cri").flags([archive]).start().await).await;
+        body(
+            &mut support::cluster()
+                .nodes(nodes)
+                .runtime("cri")
+                .flags([&*archive, pods::pulls::MIRROR_FLAG])
+                .start()
+                .await,
+        )
+        .await;
     };
     isolated(test, with_cluster).await;
 }
@@ -49,7 +57,7 @@ async fn on_nodes(nodes: usize, test: &str, body: impl AsyncFnOnce(&mut Cluster)
 macro_rules! container_tests {
     ($($name:ident($nodes:literal) => $body:expr;)*) => {$(
         #[tokio::test]
-        #[ignore = "needs root, containerd, the CNI plugins, iptables, kubectl and a static busybox"]
+        #[ignore = "needs root, containerd, the CNI plugins, iptables, kubectl, docker-registry and a static busybox"]
         async fn $name() {
             on_nodes($nodes, stringify!($name), async |cluster| $body(cluster).await).await;
         }
@@ -67,6 +75,13 @@ container_tests! {
     a_node_that_reboots_while_cut_off_runs_its_pods_again(1) => reboot;
     a_hung_containerd_makes_its_node_not_ready_and_restarts_nothing(1) => hang_containerd;
     volumes_limits_ports_and_security_contexts_are_honoured(1) => use_what_a_pod_may_ask_for;
+    variables_come_from_every_source_once_it_exists(1) => pods::supplies::variables_come_from_every_source_once_it_exists;
+    without_the_store_only_containers_with_secrets_wait(1) => pods::supplies::without_the_store_only_containers_with_secrets_wait;
+    files_follow_their_sources(1) => pods::volumes::files_follow_their_sources;
+    a_pod_reaches_the_api_with_its_token(1) => pods::volumes::a_pod_reaches_the_api_with_its_token;
+    a_sub_path_stays_in_its_volume(1) => pods::volumes::a_sub_path_stays_in_its_volume;
+    a_claim_outlives_its_pods_and_takes_its_folder_along(1) => pods::volumes::a_claim_outlives_its_pods_and_takes_its_folder_along;
+    images_are_pulled_with_secrets_and_through_mirrors(1) => pods::pulls::images_are_pulled_with_secrets_and_through_mirrors;
     a_missing_image_or_a_stuck_pull_delays_no_other_pod(1) => ask_for_missing_images;
     probes_start_ready_and_restart_a_container(1) => pods::probes::probes_start_ready_and_restart_a_container;
     network_probes_reach_the_pod_and_a_slow_command_fails(1) => pods::probes::network_probes_reach_the_pod_and_a_slow_command_fails;
@@ -87,6 +102,7 @@ fn containerd(cluster: &Cluster) -> u32 {
 async fn stop_and_start(cluster: &mut Cluster) {
     let mut pod = objects::pod("with-mount");
     pod["spec"]["volumes"] = json!([{"name": "memory", "emptyDir": {"medium": "Memory"}}]);
+    pod["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "memory", "mountPath": "/data", "subPath": "part"}]);
     cluster.create("pods", &pod).await;
     ready(cluster, "with-mount").await;
     let runtime = containerd(cluster);

@@ -39,6 +39,16 @@ async fn exits_decide_the_phase_and_crashes_restart() {
 }
 
 #[tokio::test]
+async fn variables_come_from_every_source_once_it_exists() {
+    pods::supplies::variables_come_from_every_source_once_it_exists(&one_node().await).await;
+}
+
+#[tokio::test]
+async fn without_the_store_only_containers_with_secrets_wait() {
+    pods::supplies::without_the_store_only_containers_with_secrets_wait(&one_node().await).await;
+}
+
+#[tokio::test]
 async fn a_log_is_followed_to_its_end_and_rotated() {
     pods::a_log_is_followed_to_its_end_and_rotated(&one_node().await).await;
 }

@@ -5,6 +5,11 @@
 pub mod faults;
 pub mod lifecycle;
 pub mod probes;
+#[allow(dead_code, reason = "the `process` runtime has no images")]
+pub mod pulls;
+pub mod supplies;
+#[allow(dead_code, reason = "the `process` runtime has no mounts")]
+pub mod volumes;
 
 use std::fs;
 use std::io::{Read, Write};

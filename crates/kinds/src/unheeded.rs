@@ -51,27 +51,18 @@ impl UnheededField {
     }
 }
 
-const NO_CONFIG: &str = "pods cannot read ConfigMaps or Secrets, so the pod will not start";
 const ANNOTATIONS: &str = "metadata.annotations";
 const NO_IPV6: &str = "the cluster's network has only IPv4";
 const NO_SCTP: &str = "only TCP and UDP are proxied";
 const NO_TOPOLOGY: &str = "traffic is spread over endpoints without regard to zones";
-const NO_SUBPATHS: &str = "parts of volumes cannot be mounted, so the pod will not start";
+const NO_SUCH_VOLUME: &str = "only emptyDir, hostPath, configMap, secret, downwardAPI, projected and claim volumes are supported, so the pod will not start";
+const VOLUME_TYPES: &[&str] =
+    &["emptyDir", "hostPath", "configMap", "secret", "downwardAPI", "projected", "persistentVolumeClaim", "ephemeral"];
 
 pub(crate) const POD: &[UnheededField] = &[
     // Those that stop a pod come first, so that the limit on warnings never hides them.
-    pod("spec.volumes[*]", "only emptyDir and hostPath volumes are supported, so the pod will not start").when(
-        |volume| {
-            volume["emptyDir"].is_null()
-                && volume["hostPath"].is_null()
-                && !volume["name"].text().starts_with(muster_objects::pod::TOKEN_VOLUME_PREFIX)
-        },
-    ),
-    pod("spec.containers[*].volumeMounts[*].subPath", NO_SUBPATHS),
-    pod("spec.containers[*].volumeMounts[*].subPathExpr", NO_SUBPATHS),
-    pod("spec.containers[*].envFrom", NO_CONFIG),
-    pod("spec.containers[*].env[*].valueFrom.configMapKeyRef", NO_CONFIG),
-    pod("spec.containers[*].env[*].valueFrom.secretKeyRef", NO_CONFIG),
+    pod("spec.volumes[*]", NO_SUCH_VOLUME).when(|volume| VOLUME_TYPES.iter().all(|kind| volume[kind].is_null())),
+    pod("spec.containers[*].volumeDevices", "block volumes are not supported, so the pod will not start"),
     pod("spec.runtimeClassName", "there are no runtime classes, so the pod will not start"),
     pod("spec.hostUsers", "user namespaces are not supported, so the pod will not start").when(|users| *users == false),
     pod("spec.os.name", "only Linux is supported, so the pod will not start").when(|name| name != "linux"),
@@ -85,7 +76,6 @@ pub(crate) const POD: &[UnheededField] = &[
         .when(|mode| mode == "Enabled"),
     pod("spec.containers[*].lifecycle.stopSignal", "the image's stop signal is used"),
     pod("spec.containers[*].resizePolicy", "running containers are not resized"),
-    pod("spec.imagePullSecrets", "images are pulled without credentials"),
     pod("spec.resources.requests", "only the containers' own requests count"),
 ];
 

@@ -347,12 +347,12 @@ fn a_field_that_is_not_acted_on_draws_a_warning_and_a_default_does_not() {
     assert_eq!(warned_fields("spec", harmless), [""; 0]);
     assert_eq!(warned_fields("controller", json!({})), [""; 0]);
     let spec = json!({
-        "initContainers": [{"name": "i", "image": "i", "envFrom": [{"secretRef": {"name": "s"}}]}],
-        "volumes": [{"name": "a"}, {"name": "b", "configMap": {"name": "c"}}],
+        "initContainers": [{"name": "i", "image": "i", "volumeDevices": [{"name": "c", "devicePath": "/dev/c"}]}],
+        "volumes": [{"name": "a"}, {"name": "b", "nfs": {"server": "s", "path": "/"}}, {"name": "c", "persistentVolumeClaim": {"claimName": "c"}}],
     });
     assert_eq!(
         warned_fields("controller", json!({"template": {"spec": spec}})),
-        ["spec.template.spec.volumes[1]", "spec.template.spec.initContainers[0].envFrom"]
+        ["spec.template.spec.volumes[1]", "spec.template.spec.initContainers[0].volumeDevices"]
     );
     let ranges = json!(["10.0.0.0/24", "fd00::/64"]);
     assert_eq!(warned_fields("node", json!({"spec": {"podCIDRs": ranges}})), ["spec.podCIDRs[1]"]);

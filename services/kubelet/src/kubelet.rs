@@ -12,7 +12,7 @@ use muster_rpc::process::stop_signal;
 use muster_rpc::{ServiceFlags, StoreFlags};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::agent::{Agent, LocalProxy, Saved, StaticFlags};
+use crate::agent::{Agent, LocalProxy, Saved, StaticFlags, Supplier};
 use crate::logs::Changes;
 use crate::machine::capacity::{DEFAULT_MAX_PODS, Reservation};
 use crate::machine::network::{self, PodRange};
@@ -21,7 +21,7 @@ use crate::node::Node;
 use crate::pod_flags::PodFlags;
 use crate::pod_range::RangeKeeper;
 use crate::registration::Disowned;
-use crate::runtime::cri::{self, Cri, check_cri};
+use crate::runtime::cri::{self, Cri, RegistryMirror, check_cri};
 use crate::runtime::process::Processes;
 use crate::runtime::{Runtime, Wakes};
 
@@ -51,6 +51,9 @@ pub struct Args {
     /// Folder whose image archives are imported, at start and whenever one appears
     #[arg(long, value_name = "DIR")]
     image_dir: Option<PathBuf>,
+    /// Server to try before a registry, such as docker.io=https://mirror.example:5000; may be repeated
+    #[arg(long, value_name = "REGISTRY=URL", conflicts_with = "container_runtime_endpoint")]
+    registry_mirror: Vec<RegistryMirror>,
     /// Addresses of this node's pods [default: the Node's spec.podCIDR, from the node controller]
     #[arg(long, value_name = "CIDR")]
     pod_cidr: Option<PodRange>,
@@ -141,6 +144,7 @@ pub async fn run(args: Args) -> Result<()> {
             socket,
             image_archives: &args.image_archive,
             image_dir: args.image_dir.as_deref(),
+            mirrors: &args.registry_mirror,
             resolv_conf: args.resolv_conf.as_deref().unwrap_or(Path::new("/etc/resolv.conf")),
         };
         tokio::select! {
@@ -153,12 +157,14 @@ pub async fn run(args: Args) -> Result<()> {
         );
         Box::new(Processes::open(&data_dir, wakes.clone())?)
     };
+    let supplier = Supplier::open(&data_dir, &store, &wakes, uses_cri).await?;
     let range = Some(RangeKeeper::new(&data_dir, args.pod_cidr));
     let saved = Some(Saved::new(&data_dir));
     let gauge = Gauge::Machine { data_dir: data_dir.clone(), max_pods: args.max_pods };
     let reservations = args.system_reserved.into_iter().chain(args.kube_reserved).collect();
     let machine = Machine::measure(name, address, system::describe(), gauge, reservations);
     let agent = Agent::new(machine, runtime, store, saved);
+    agent.supplier.get_or_init(|| supplier);
     agent.policy.get_or_init(|| args.pods.policy());
     agent.open_static_pods(args.static_pods, &data_dir).await?;
     if let Some(port) = args.proxy_port {

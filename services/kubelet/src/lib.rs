@@ -6,6 +6,7 @@
 //! | `pod` | The lifecycle rules, as pure functions |
 //! | `runtime` | The trait that carries out single steps, and its `cri`, `process` and `simulated` forms |
 //! | `agent` | The loop between the store, the rules and the runtime |
+//! | `supplies`, `volumes` | What pods take from the store, and their folders and mounts on the node |
 //! | `probes` | The checks of running containers |
 //! | `server`, `registration`, `pod_range` | The gRPC services, the Node object, and the addresses that it assigns |
 
@@ -24,13 +25,15 @@ mod registration;
 mod runtime;
 mod server;
 mod simulation;
+mod supplies;
 mod support;
 #[cfg(test)]
 mod testing;
+mod volumes;
 
 pub use builtin::{Builtin, run_builtin};
 pub use kubelet::{Args, RuntimeChoice, run};
 pub use machine::capacity::default_capacity;
 pub use machine::network::default_node_ip;
-pub use runtime::cri::check_cri;
+pub use runtime::cri::{RegistryMirror, check_cri};
 pub use simulation::{SimulatedArgs, run_simulated};

@@ -8,6 +8,7 @@ mod drain;
 mod last_words;
 mod outbox;
 mod probers;
+mod pulls;
 mod report;
 mod roster;
 mod saved;
@@ -15,6 +16,7 @@ mod stale;
 mod statics;
 mod steps;
 mod stopping;
+mod supply;
 mod worker;
 
 use std::sync::{Arc, Mutex, OnceLock};
@@ -40,6 +42,7 @@ pub use self::saved::Saved;
 use self::stale::Gate;
 pub use self::statics::StaticFlags;
 use self::statics::Statics;
+pub use self::supply::Supplier;
 use self::worker::Worker;
 use crate::machine::Machine;
 use crate::pod::spec::{self, MIN_GRACE};
@@ -67,6 +70,8 @@ pub struct Agent {
     pub proxy: OnceLock<LocalProxy>,
     /// Set at start, on a real node.
     pub policy: OnceLock<Policy>,
+    /// Set at start, unless the node is simulated.
+    pub supplier: OnceLock<Box<Supplier>>,
     outbox: Outbox,
     events: Option<Recorder>,
     probers: Probers,
@@ -87,6 +92,7 @@ impl Agent {
             events: is_real.then(|| Recorder::start(&store, "kubelet", &machine.name)),
             proxy: OnceLock::new(),
             policy: OnceLock::new(),
+            supplier: OnceLock::new(),
             outbox: Outbox::start(&store),
             probers: Probers::default(),
             roster: Roster::new(is_real).into(),

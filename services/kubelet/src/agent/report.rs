@@ -146,7 +146,10 @@ impl Worker {
                     );
                 }
                 (Some(PULL_BACK_OFF), _) => {
-                    self.event(container, Warning, "BackOff", format_args!("Back-off pulling the image of {container}"))
+                    let spec = situation.pod.containers().find(|(_, each)| each.name == container);
+                    let image = spec.map(|(_, spec)| crate::pod::spec::image_of(spec)).unwrap_or_default();
+                    self.event(container, Normal, "BackOff", format_args!("Back-off pulling image {image:?}"));
+                    self.event(container, Warning, "Failed", format_args!("Error: {PULL_BACK_OFF}"));
                 }
                 (_, Some(Bar::Unsupported(fault))) => {
                     return self.event("", Warning, "Failed", format_args!("Error: {}", fault.message));

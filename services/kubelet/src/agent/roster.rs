@@ -263,6 +263,11 @@ impl Roster {
         self.slots.keys().cloned().collect()
     }
 
+    /// The pods that are not settled.
+    pub fn busy(&self) -> Vec<Uid> {
+        self.slots.iter().filter(|(_, slot)| slot.worker.is_some()).map(|(uid, _)| uid.clone()).collect()
+    }
+
     /// Each pod that takes room, with its version and its object, in order.
     pub fn unfinished(&self) -> Vec<(Key, u64, Bytes)> {
         let pods = self.names.iter().filter_map(|(key, uid)| {

@@ -25,7 +25,7 @@ const STORE_PATIENCE: Duration = Duration::from_secs(5);
 const GATHERING: Duration = Duration::from_millis(250);
 const RETRY_PAUSE: Duration = Duration::from_secs(10);
 
-/// Another kind of object that pods need is another field.
+/// What they take from the store is saved by [`crate::supplies`].
 #[derive(Serialize, Deserialize)]
 struct Content<Json> {
     pods: Vec<SavedObject<Json>>,
@@ -108,6 +108,9 @@ impl Agent {
         let Some(saved) = self.saved.as_ref().filter(|_| lock(&self.roster).source() == Source::Store) else {
             return true;
         };
+        if let Some(supplier) = self.supplier.get() {
+            supplier.supplies.save().await;
+        }
         let pods = lock(&self.roster).unfinished();
         saved.store(&pods).await
     }

@@ -145,11 +145,12 @@ impl Worker {
                 self.jobs = JoinSet::new();
                 self.agent.probers.forget(&self.uid);
                 self.agent.clear_away(&self.uid).await?;
+                self.agent.end_supply(&self.uid).await?;
                 return self.agent.runtime.forget(&self.uid).await.map(|()| Next::Retire);
             };
             let pod = match parsed.take() {
                 Some((json, pod)) if json == wanted.json => pod,
-                _ => crate::pod::token_volume::left_out(spec::parse(&wanted.json).context("cannot read the pod")?),
+                _ => self.agent.as_run_here(spec::parse(&wanted.json).context("cannot read the pod")?),
             };
             if let Some(next) = self.pass(&pod, &wanted).await? {
                 return Ok(next);
@@ -168,6 +169,7 @@ impl Worker {
         let mut seen = self.agent.runtime.observe(&self.uid, Some(pod)).await?;
         self.forget_removed_runs(&seen);
         self.add_last_words(pod, &mut seen).await;
+        self.keep_supplied(pod, &seen).await?;
         if let Some(sandbox) = seen.ready_sandbox() {
             self.memory.address.clone_from(&sandbox.address);
         }

@@ -99,6 +99,12 @@ impl Memory {
         self.starts.remove(&container.name);
     }
 
+    /// Ends the pause after each of these faults.
+    pub fn retry_now(&mut self, now: Timestamp, may_be_over: impl Fn(&Fault) -> bool) {
+        let setbacks = self.starts.values_mut().map(|start| &mut start.setback).chain([&mut self.sandbox_setback]);
+        setbacks.flatten().filter(|setback| may_be_over(&setback.fault)).for_each(|setback| setback.retry_at = now);
+    }
+
     /// Whether the image's presence is all that the container's start lacks.
     pub fn awaits_image(&self, container: &Container) -> bool {
         let is_missing = |setback: &Setback| matches!(setback.fault.reason, PULL_FAILED | NEVER_PULLED);

@@ -59,6 +59,10 @@ pub trait PodExt {
         self.spec().host_network == Some(true)
     }
 
+    fn fs_group(&self) -> Option<u32> {
+        self.spec().security_context.as_ref()?.fs_group?.try_into().ok()
+    }
+
     fn hostname(&self) -> &str {
         let name = self.spec().hostname.as_deref().filter(|name| !name.is_empty()).unwrap_or(self.name());
         name[..name.floor_char_boundary(MAX_HOSTNAME_BYTES)].trim_end_matches(['-', '.'])

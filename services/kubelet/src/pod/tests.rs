@@ -101,6 +101,7 @@ impl World {
                     command: vec![],
                     args: vec![],
                     env: vec![],
+                    mounts: vec![],
                 };
                 let run = Run {
                     state: State::Running,

@@ -6,6 +6,17 @@ use serde::Serialize;
 use super::spec::PodExt;
 
 const EPHEMERAL: &str = "ephemeralContainers";
+const VOLUME_FIELDS: &[&str] = &[
+    "name",
+    "emptyDir",
+    "hostPath",
+    "configMap",
+    "secret",
+    "downwardAPI",
+    "projected",
+    "persistentVolumeClaim",
+    "ephemeral",
+];
 
 /// The paths of the offending fields.
 #[derive(Default)]
@@ -61,7 +72,11 @@ pub fn anywhere(pod: &Pod) -> Findings {
     );
     for volume in spec.volumes.iter().flatten() {
         let path = format!("volumes[{}]", volume.name);
-        found.all_but(volume, &["name", "emptyDir", "hostPath"], &path);
+        found.all_but(volume, VOLUME_FIELDS, &path);
+        for source in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
+            let known = ["configMap", "secret", "downwardAPI", "serviceAccountToken"];
+            found.all_but(source, &known, format_args!("{path}.projected.sources"));
+        }
         let medium = volume.empty_dir.as_ref().and_then(|empty| empty.medium.as_deref());
         found.check(!matches!(medium, None | Some("" | "Memory")), format_args!("{path}.emptyDir.medium"));
     }
@@ -70,17 +85,14 @@ pub fn anywhere(pod: &Pod) -> Findings {
         found.check(is_apparmor && profile != "unconfined", format_args!("metadata.annotations[{key}]"));
     }
     for (path, container) in containers(pod) {
-        found.check(is_filled(&container.env_from), format_args!("{path}.envFrom"));
         found.check(is_filled(&container.volume_devices), format_args!("{path}.volumeDevices"));
         found.check(is_filled(&container.restart_policy_rules), format_args!("{path}.restartPolicyRules"));
         for variable in container.env.iter().flatten() {
-            let known = ["fieldRef", "resourceFieldRef"];
+            let known = ["fieldRef", "resourceFieldRef", "configMapKeyRef", "secretKeyRef"];
             found.all_but(&variable.value_from, &known, format_args!("{path}.env[{}].valueFrom", variable.name));
         }
         for mount in container.volume_mounts.iter().flatten() {
             let path = format!("{path}.volumeMounts[{}]", mount.name);
-            found.check(is_set(&mount.sub_path), format_args!("{path}.subPath"));
-            found.check(is_set(&mount.sub_path_expr), format_args!("{path}.subPathExpr"));
             found.check(
                 mount.recursive_read_only.as_deref() == Some("Enabled"),
                 format_args!("{path}.recursiveReadOnly"),
@@ -101,18 +113,18 @@ mod tests {
     fn each_field_that_cannot_be_honoured_is_named() {
         let pod = pod_with(json!({
             "hostUsers": false,
-            "volumes": [{"name": "fine", "emptyDir": {}}, {"name": "keys", "secret": {"secretName": "s"}}],
+            "volumes": [{"name": "fine", "emptyDir": {}}, {"name": "keys", "nfs": {}}],
             "containers": [{
                 "name": "web",
-                "env": [{"name": "A", "value": "a"}, {"name": "B", "valueFrom": {"configMapKeyRef": {"name": "c", "key": "k"}}}],
-                "volumeMounts": [{"name": "fine", "mountPath": "/x", "subPath": "part"}],
+                "env": [{"name": "A", "value": "a"}, {"name": "B", "valueFrom": {"fileKeyRef": {}}}],
+                "volumeMounts": [{"name": "fine", "mountPath": "/x", "recursiveReadOnly": "Enabled"}],
             }],
         }));
         let named = [
             "hostUsers",
-            "volumes[keys].secret",
-            "containers[web].env[B].valueFrom.configMapKeyRef",
-            "containers[web].volumeMounts[fine].subPath",
+            "volumes[keys].nfs",
+            "containers[web].env[B].valueFrom.fileKeyRef",
+            "containers[web].volumeMounts[fine].recursiveReadOnly",
         ];
         assert_eq!(anywhere(&pod).0, named);
     }

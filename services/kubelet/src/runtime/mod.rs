@@ -6,7 +6,6 @@ mod exits;
 mod folders;
 pub mod process;
 pub mod simulated;
-mod volumes;
 mod wakes;
 
 use std::path::PathBuf;
@@ -131,6 +130,20 @@ pub struct Launch<'a> {
     pub command: Vec<String>,
     pub args: Vec<String>,
     pub env: Vec<(String, String)>,
+    /// One for each of the container's `volumeMounts`, in order.
+    pub mounts: Vec<MountSource>,
+}
+
+/// What a mount shows, on the node.
+pub struct MountSource {
+    pub path: PathBuf,
+    pub is_read_only: bool,
+}
+
+/// For a registry. It is not `Debug`, so that it cannot slip into a log.
+pub struct Login {
+    pub username: String,
+    pub password: String,
 }
 
 impl Launch<'_> {
@@ -224,7 +237,7 @@ pub trait Runtime: Send + Sync {
     /// The pod's stored status now tells the whole truth.
     fn settled(&self, _uid: &Uid) {}
 
-    /// Prepares the pod's volumes, and makes a sandbox.
+    /// Makes a sandbox.
     async fn start_sandbox(&self, uid: &Uid, pod: &Pod, attempt: u32) -> Result<(), Fault>;
 
     /// Releases a sandbox's address and ports. Its runs stay on record.
@@ -275,9 +288,9 @@ pub trait Runtime: Send + Sync {
 pub trait Images: Send + Sync {
     async fn find(&self, name: &str) -> Result<Option<Image>>;
 
-    async fn pull(&self, name: &str) -> Result<()>;
+    async fn pull(&self, name: &str, login: Option<&Login>) -> Result<()>;
 
-    /// Rises whenever images have come by another way than a pull. Every pod is then woken.
+    /// Rises whenever images have come, by a pull or otherwise. The pods that may wait for one are then woken.
     fn arrivals(&self) -> u64;
 }
 

@@ -1,8 +1,9 @@
-//! What a kubelet may read because one of its pods names it.
+//! What a kubelet may read because one of its pods names it, or because it keeps the volume's folder.
 
 use std::sync::Arc;
 
 use muster_objects::Key;
+use muster_objects::storage::LOCAL_PATH_PROVISIONER;
 use muster_objects::well_known::{CONFIG_MAPS, PERSISTENT_VOLUME_CLAIMS, PERSISTENT_VOLUMES, PODS, SECRETS};
 use serde_json::Value;
 
@@ -24,13 +25,24 @@ pub fn is_needed_on(node: &str, access: &Access, state: &State) -> bool {
         CONFIG_MAPS | SECRETS | PERSISTENT_VOLUME_CLAIMS => is_named(access.resource, access.namespace, access.name),
         PERSISTENT_VOLUMES => {
             let volume = find(state, PERSISTENT_VOLUMES, &Key::cluster_wide(access.name));
-            volume.and_then(|volume| volume.parse().ok()).is_some_and(|volume| {
+            // A kubelet removes a volume's folder on hearing that it is gone. A watch would show the next of that name.
+            let Some(volume) = volume else { return access.verb == "get" };
+            volume.parse().is_ok_and(|volume| {
                 let claim = &volume["spec"]["claimRef"];
-                is_named(PERSISTENT_VOLUME_CLAIMS, text(&claim["namespace"]), text(&claim["name"]))
+                is_kept_on(node, &volume["spec"])
+                    || is_named(PERSISTENT_VOLUME_CLAIMS, text(&claim["namespace"]), text(&claim["name"]))
             })
         }
         _ => false,
     }
+}
+
+/// Whether it is a local-path volume whose folder that node keeps.
+fn is_kept_on(node: &str, spec: &Value) -> bool {
+    let names_node = |it: &Value| it["key"] == "metadata.name" && it["operator"] == "In" && it["values"][0] == node;
+    let mut terms = items(&spec["nodeAffinity"]["required"]["nodeSelectorTerms"]).iter();
+    spec["csi"]["driver"] == LOCAL_PATH_PROVISIONER
+        && terms.any(|term| items(&term["matchFields"]).iter().any(names_node))
 }
 
 fn names(pod: &Arc<Record>, resource: &str, name: &str) -> bool {

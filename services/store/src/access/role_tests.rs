@@ -245,7 +245,7 @@ fn a_kubelet_gets_what_its_own_pods_name() {
     let named = "get secrets default/keys, watch configmaps default/settings, get configmaps default/kube-root-ca.crt, \
                  get persistentvolumeclaims default/data";
     let others = "get secrets default/settings, get secrets other/keys, watch secrets default/, watch secrets /keys, \
-                  patch secrets default/keys, get persistentvolumes /data";
+                  patch secrets default/keys, watch persistentvolumes /data";
     assert_rights(&bench, &Identity::node("a"), named, others);
     assert_rights(&bench, &Identity::node("b"), "watch services /", named);
     let gets = |node, account, pod| {
@@ -253,6 +253,22 @@ fn a_kubelet_gets_what_its_own_pods_name() {
     };
     assert!(gets("a", "robot", Some("web")));
     assert!(!gets("b", "robot", Some("web")) && !gets("a", "default", Some("web")) && !gets("a", "robot", None));
+}
+
+#[test]
+fn a_kubelet_follows_the_volumes_whose_folders_it_keeps() {
+    let mut bench = cluster();
+    let terms = json!([{"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["a"]}]}]);
+    let spec = json!({
+        "capacity": {"storage": "1Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "csi": {"driver": muster_objects::storage::LOCAL_PATH_PROVISIONER, "volumeHandle": "kept"},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": terms}},
+    });
+    bench.write(create("persistentvolumes", &json!({"metadata": {"name": "kept"}, "spec": spec}))).unwrap();
+    let own = "get persistentvolumes /kept, watch persistentvolumes /kept";
+    assert_rights(&bench, &Identity::node("a"), own, "watch persistentvolumes /, delete persistentvolumes /kept");
+    assert_rights(&bench, &Identity::node("b"), "get persistentvolumes /gone", own);
 }
 
 #[test]

@@ -9,12 +9,12 @@ use anyhow::{Context, Result, anyhow};
 use hyper_util::rt::TokioIo;
 use muster_foreign_proto::cri::image_service_client::ImageServiceClient;
 use muster_foreign_proto::cri::runtime_service_client::RuntimeServiceClient;
-use muster_foreign_proto::cri::{ImageSpec, ImageStatusRequest, PullImageRequest};
+use muster_foreign_proto::cri::{AuthConfig, ImageSpec, ImageStatusRequest, PullImageRequest};
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
-use crate::runtime::{Image, Images};
+use crate::runtime::{Image, Images, Login};
 
 /// Kubernetes' default for calls that move no image.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(120);
@@ -102,9 +102,14 @@ impl Images for Client {
         }))
     }
 
-    async fn pull(&self, name: &str) -> Result<()> {
-        let request = PullImageRequest { image: image_spec(name), ..PullImageRequest::default() };
-        call_within(PULL_TIMEOUT, self.images().pull_image(request)).await.map(drop)
+    async fn pull(&self, name: &str, login: Option<&Login>) -> Result<()> {
+        let auth = login.map(|Login { username, password }| AuthConfig {
+            username: username.clone(),
+            password: password.clone(),
+            ..AuthConfig::default()
+        });
+        let request = PullImageRequest { image: image_spec(name), auth, ..PullImageRequest::default() };
+        call_within(PULL_TIMEOUT, self.images().pull_image(request)).await.map(|_| self.count_arrival())
     }
 
     fn arrivals(&self) -> u64 {

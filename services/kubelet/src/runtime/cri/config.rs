@@ -14,7 +14,7 @@ use super::security::{self, Seccomp};
 use crate::pod::spec::{self, PodExt};
 use crate::pod::{names, sysctls};
 use crate::runtime::folders::PodFolders;
-use crate::runtime::{Fault, Launch, volumes};
+use crate::runtime::{Fault, Launch, MountSource};
 
 /// Keeps kubelets that share a runtime away from each other's pods.
 pub const NODE_LABEL: &str = "muster.io/node";
@@ -66,7 +66,7 @@ impl Translator {
             args: launch.args,
             working_dir: container.working_dir.clone().unwrap_or_default(),
             envs: launch.env.into_iter().map(|(key, value)| KeyValue { key, value }).collect(),
-            mounts: self.mounts(uid, pod, container)?,
+            mounts: self.mounts(uid, pod, container, &launch.mounts),
             labels,
             annotations: annotations.into_iter().map(|(key, value)| (key.into(), value)).collect(),
             log_path: PodFolders::log_name(&container.name, launch.attempt),
@@ -92,33 +92,30 @@ impl Translator {
         labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect()
     }
 
-    fn mounts(&self, uid: &str, pod: &Pod, container: &Container) -> Result<Vec<Mount>, Fault> {
+    fn mounts(&self, uid: &str, pod: &Pod, container: &Container, sources: &[MountSource]) -> Vec<Mount> {
         let folder = self.folders.of(uid);
-        let translate = |mount: &VolumeMount| {
-            let volume = pod.spec().volumes.iter().flatten().find(|volume| volume.name == mount.name);
-            let volume = volume
-                .ok_or_else(|| Fault::new(Fault::CONFIG, format_args!("the pod has no volume {:?}", mount.name)))?;
+        let translate = |(mount, source): (&VolumeMount, &MountSource)| {
             let propagation = match mount.mount_propagation.as_deref() {
                 Some("HostToContainer") => MountPropagation::PropagationHostToContainer,
                 Some("Bidirectional") => MountPropagation::PropagationBidirectional,
                 _ => MountPropagation::PropagationPrivate,
             };
-            Ok(Mount {
+            Mount {
                 container_path: format!("/{}", mount.mount_path.trim_start_matches('/')),
-                host_path: volumes::source(&folder, volume).display().to_string(),
-                readonly: mount.read_only == Some(true),
+                host_path: source.path.display().to_string(),
+                readonly: source.is_read_only,
                 propagation: propagation.into(),
                 ..Mount::default()
-            })
+            }
         };
-        let mut mounts = container.volume_mounts.iter().flatten().map(translate).collect::<Result<Vec<_>, _>>()?;
+        let mut mounts: Vec<_> = container.volume_mounts.iter().flatten().zip(sources).map(translate).collect();
         if names::has_own_hosts_file(pod) && mounts.iter().all(|mount| mount.container_path != "/etc/hosts") {
             let readonly =
                 container.security_context.as_ref().is_some_and(|own| own.read_only_root_filesystem == Some(true));
             let host_path = folder.join(HOSTS_FILE).display().to_string();
             mounts.push(Mount { container_path: "/etc/hosts".into(), host_path, readonly, ..Mount::default() });
         }
-        Ok(mounts)
+        mounts
     }
 }
 

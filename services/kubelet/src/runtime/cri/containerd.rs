@@ -15,7 +15,7 @@ use serde_json::json;
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
-use super::{CgroupDriver, host, nested};
+use super::{CgroupDriver, host, mirrors, nested};
 use crate::builtin::image::STABLE_NAME;
 use crate::machine::network::PodRange;
 use crate::machine::{bridge, mounts};
@@ -98,6 +98,8 @@ netns_mounts_under_state_dir = true
 enable_unprivileged_ports = true
 stream_server_address = "127.0.0.1"
 stream_server_port = "0"
+[{cri}.registry]
+config_path = {registries}
 [{cri}.cni]
 bin_dir = "{plugins}"
 conf_dir = {networks}
@@ -116,6 +118,7 @@ SystemdCgroup = {systemd}
             restricted =
                 !rustix::thread::capabilities(None)?.effective.contains(rustix::thread::CapabilitySet::SYS_RESOURCE),
             plugins = host::cni_folder().map_err(|why| anyhow!(why))?,
+            registries = quoted(mirrors::folder(self.home.parent().unwrap_or(&self.home))),
             networks = quoted(self.home.join("cni")),
             systemd = self.driver == CgroupDriver::Systemd,
             snapshotter = self.snapshotter,

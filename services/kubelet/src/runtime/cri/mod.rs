@@ -10,6 +10,7 @@ mod host;
 mod image_dir;
 mod import;
 mod inside;
+mod mirrors;
 mod nested;
 mod observer;
 mod security;
@@ -36,11 +37,12 @@ use self::health::Health;
 pub use self::host::check_cri;
 use self::image_dir::ImageDir;
 use self::import::Importer;
+pub use self::mirrors::RegistryMirror;
 use self::observer::Observer;
 use self::security::Seccomp;
 use super::exits::Exits;
 use super::folders::PodFolders;
-use super::{Executed, Fault, Images, Launch, NO_POD_RANGE, Observed, Runtime, Streams, Uid, Wakes, volumes};
+use super::{Executed, Fault, Images, Launch, NO_POD_RANGE, Observed, Runtime, Streams, Uid, Wakes};
 use crate::logs::Changes;
 use crate::machine::mounts;
 use crate::machine::network::PodRange;
@@ -55,6 +57,7 @@ pub struct Settings<'a> {
     pub socket: Option<&'a Path>,
     pub image_archives: &'a [PathBuf],
     pub image_dir: Option<&'a Path>,
+    pub mirrors: &'a [RegistryMirror],
     pub resolv_conf: &'a Path,
     pub cgroup_driver: Option<CgroupDriver>,
     pub seccomp_default: bool,
@@ -81,6 +84,7 @@ impl Cri {
 
     async fn open_private(settings: Settings<'_>, wakes: Wakes, log_changes: Changes) -> Result<Self> {
         check_cri().map_err(|why| anyhow!("cannot use the cri runtime: {why}"))?;
+        mirrors::configure(settings.data_dir, settings.mirrors).context("--registry-mirror")?;
         let data_dir = settings.data_dir.to_owned();
         let driver = CgroupDriver::for_private(settings.cgroup_driver, Path::new("/"))?;
         let containerd = blocking(move || Containerd::prepare(&data_dir, driver)).await?;
@@ -231,7 +235,6 @@ impl Runtime for Cri {
     }
 
     async fn start_sandbox(&self, uid: &Uid, pod: &Pod, attempt: u32) -> Result<(), Fault> {
-        volumes::prepare_all(pod, self.translator.folders.of(uid)).await?;
         let start = async {
             let config = Some(self.sandbox_config(uid, pod, attempt).await?);
             let request = RunPodSandboxRequest { config, runtime_handler: String::new() };

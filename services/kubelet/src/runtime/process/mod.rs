@@ -25,7 +25,7 @@ use tokio::time::timeout;
 use self::record::Order;
 use super::exits::{Exits, Process};
 use super::folders::PodFolders;
-use super::{Executed, Exit, Fault, Launch, NO_POD_RANGE, Observed, Runtime, Sandbox, Uid, Wakes, volumes};
+use super::{Executed, Exit, Fault, Launch, NO_POD_RANGE, Observed, Runtime, Sandbox, Uid, Wakes};
 use crate::machine::network::PodRange;
 use crate::pod::spec::PodExt;
 use crate::support::{blocking, digest, if_present, lock, names_in};
@@ -203,7 +203,6 @@ impl Runtime for Processes {
 
     async fn start_sandbox(&self, uid: &Uid, pod: &Pod, attempt: u32) -> Result<(), Fault> {
         let folder = self.folders.of(uid);
-        volumes::prepare_host_paths(pod).await?;
         let start = async {
             let address = if pod.on_host_network() { None } else { Some(self.take_address(uid)?.to_string()) };
             let sandbox = Sandbox {

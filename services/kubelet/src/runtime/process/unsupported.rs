@@ -41,7 +41,8 @@ pub fn fields(pod: &Pod) -> Vec<String> {
 fn is_in_place(pod: &Pod, mount: &VolumeMount) -> bool {
     let volume = pod.spec().volumes.iter().flatten().find(|volume| volume.name == mount.name);
     let source = volume.and_then(|volume| volume.host_path.as_ref());
-    source.is_some_and(|source| source.path == mount.mount_path) && mount.read_only != Some(true)
+    let is_whole = !is_set(&mount.sub_path) && !is_set(&mount.sub_path_expr);
+    source.is_some_and(|source| source.path == mount.mount_path) && is_whole && mount.read_only != Some(true)
 }
 
 fn check_security(found: &mut Findings, pod: &Pod, container: &Container, path: &str) {
