@@ -119,10 +119,15 @@ fn the_built_in_roles_nest_gather_others_and_are_not_rewritten() {
     let steps = [
         (
             "view",
-            "list pods default/, get namespaces /default",
-            "get secrets default/a, create pods default/, get namespaces /other",
+            "list pods default/, get namespaces /default, list poddisruptionbudgets.policy default/",
+            "get secrets default/a, create pods default/, get namespaces /other, create pods/eviction default/a",
         ),
-        ("edit", "get secrets default/a, patch deployments.apps/scale default/a", &format!("create {ROLES} default/")),
+        (
+            "edit",
+            "get secrets default/a, patch deployments.apps/scale default/a, create pods/eviction default/a, \
+             create poddisruptionbudgets.policy default/",
+            &format!("create {ROLES} default/, create priorityclasses.scheduling.k8s.io /"),
+        ),
         (
             "admin",
             &format!("create {ROLES} default/"),

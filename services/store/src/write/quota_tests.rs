@@ -2,7 +2,9 @@ use std::collections::BTreeMap;
 
 use muster_control::writes::set_status;
 use muster_objects::Quantity;
-use muster_objects::well_known::{LIMIT_RANGES, NODE_LOST_CONDITION, PODS, SERVICES, SLOT_ANNOTATION};
+use muster_objects::well_known::{
+    LIMIT_RANGES, NODE_LOST_CONDITION, PERSISTENT_VOLUME_CLAIMS, PODS, PRIORITY_CLASSES, SERVICES, SLOT_ANNOTATION,
+};
 use muster_proto::v1::{CreateRequest, Target};
 use muster_rpc::Service;
 use muster_testkit::objects::pod;
@@ -88,6 +90,40 @@ fn over_a_lowered_quota_only_growth_is_refused() {
     bench.write(retype("NodePort")).unwrap();
     assert_eq!(used(&bench), json!({"services": "1", "services.nodeports": "2", "services.loadbalancers": "0"}));
     bench.write(create(SERVICES, &json!({"metadata": {"name": "kubernetes"}, "spec": spec}))).unwrap();
+}
+
+#[test]
+fn a_priority_scope_counts_pods_that_get_their_class_by_default() {
+    let mut bench = Bench::new();
+    let scope = json!({"matchExpressions": [{"scopeName": "PriorityClass", "operator": "In", "values": ["usual"]}]});
+    bench.write(quota(json!({"hard": {"pods": "1"}, "scopeSelector": scope}))).unwrap();
+    bench.write(create(PODS, &pod("classless"))).unwrap();
+    bench.write(create(PRIORITY_CLASSES, &json!({"metadata": {"name": "usual"}, "globalDefault": true}))).unwrap();
+    bench.write(create(PODS, &pod("first"))).unwrap();
+    assert_eq!(used(&bench), json!({"pods": "1"}));
+    assert!(refusal(&mut bench, create(PODS, &pod("second"))).starts_with("exceeded quota"));
+}
+
+#[test]
+fn claims_keep_to_a_limit_range_and_to_the_quota_of_their_class() {
+    const FAST: &str = "fast.storageclass.storage.k8s.io/requests.storage";
+    let mut bench = Bench::new();
+    let limits = json!([{"type": "PersistentVolumeClaim", "max": {"storage": "4Gi"}}]);
+    bench.write(create(LIMIT_RANGES, &json!({"metadata": {"name": "sizes"}, "spec": {"limits": limits}}))).unwrap();
+    bench.write(quota(json!({"hard": {"requests.storage": "8Gi", FAST: "3Gi"}}))).unwrap();
+    let claim = |name, class, size| {
+        let resources = json!({"requests": {"storage": size}});
+        let spec = json!({"storageClassName": class, "accessModes": ["ReadWriteOnce"], "resources": resources});
+        create(PERSISTENT_VOLUME_CLAIMS, &json!({"metadata": {"name": name}, "spec": spec}))
+    };
+    bench.write(claim("a", "fast", "2Gi")).unwrap();
+    bench.write(claim("b", "slow", "4Gi")).unwrap();
+    for (class, size, why) in
+        [("slow", "5Gi", "maximum storage"), ("slow", "3Gi", "requests.storage=8Gi"), ("fast", "2Gi", FAST)]
+    {
+        assert!(refusal(&mut bench, claim("c", class, size)).contains(why), "{class} {size}");
+    }
+    assert_eq!(used(&bench), json!({"requests.storage": "6Gi", FAST: "2Gi"}));
 }
 
 #[test]
