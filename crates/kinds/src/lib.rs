@@ -2,6 +2,7 @@
 //!
 //! A kind is one module and one line in [`all`]. Routing, storage and watches are generic over the registry.
 
+mod alias;
 mod config_map;
 mod controller_revision;
 mod cron_job;
@@ -31,6 +32,7 @@ mod rbac;
 mod replica_set;
 mod replication_controller;
 mod resource_quota;
+mod scale;
 mod secret;
 mod service;
 mod service_account;
@@ -43,11 +45,13 @@ mod unheeded;
 mod workload;
 
 pub use cron_job::{Schedule, time_zone};
+pub use alias::{Alias, aliases};
 pub use definition::{Names, settle_definition};
 pub use indexes::Indexes;
 pub use kind::{Kind, SelectableField};
 pub use limit_range::{fill_from_limit_ranges, limit_range_violations};
 pub use pod::{is_mirror, take_ephemeral_containers, tolerate_trouble};
+pub use scale::SCALE;
 pub use service::{needs_health_check_port, needs_node_ports};
 pub use signing_key::SIGNING_KEY;
 pub use table::Column;
@@ -93,6 +97,8 @@ pub fn all() -> &'static [Kind] {
         stored_only::admission_policy::BINDING,
         stored_only::webhooks::VALIDATING,
         stored_only::runtime_class::KIND,
+        stored_only::api_service::KIND,
+        stored_only::csi_driver::KIND,
         rbac::CLUSTER_ROLE_BINDING,
         rbac::CLUSTER_ROLE,
         rbac::ROLE_BINDING,

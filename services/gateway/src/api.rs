@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{ACCEPT, CONTENT_TYPE, HeaderName};
+use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, HeaderName};
 use http::request::Parts;
 use http::{HeaderMap, Method, Request, StatusCode};
 use muster_control::Store;
@@ -21,14 +21,16 @@ use crate::body::RequestBody;
 use crate::catalog::{Part, Verb};
 use crate::definitions::Definitions;
 use crate::describe::describe;
-use crate::negotiate::Form;
+use crate::negotiate::{Form, prefers_yaml};
 use crate::query::Query;
+use crate::rate::Rates;
 use crate::render::Renderer;
 use crate::reply::{self, Response};
 use crate::reviews::Question;
 use crate::route::{self, Address, Route};
+use crate::share::Pool;
 use crate::tunnel::Tunnels;
-use crate::{body, delete, list, logs, watch, write};
+use crate::{body, delete, encoding, list, logs, watch, write};
 
 /// For an answer, or the start of a stream. It is kube-apiserver's, which clients expect.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -39,7 +41,9 @@ pub struct Api {
     /// With the gateway's own identity.
     store: Store,
     credentials: Credentials,
-    bodies: body::Budget,
+    bodies: Pool,
+    watches: Pool,
+    rates: Rates,
     tunnels: Tunnels,
     tokens: Tokens,
     definitions: Definitions,
@@ -68,7 +72,9 @@ impl Api {
         Self {
             store,
             credentials,
-            bodies: body::Budget::default(),
+            bodies: body::budget(),
+            watches: watch::budget(),
+            rates: Rates::default(),
             tunnels: Tunnels::default(),
             tokens: Tokens::default(),
             definitions: Definitions::default(),
@@ -97,7 +103,7 @@ impl Api {
         let (user, code) = (caller.as_ref().map(Identity::user), response.status().as_u16());
         metrics::http_request(method, code, began.elapsed());
         tracing::debug!(parent: &span, method = %head.method, path = ?head.uri.path(), ?user, code, "answered");
-        response
+        encoding::compressed_if_worthwhile(response, header(&head.headers, ACCEPT_ENCODING))
     }
 
     async fn admit(
@@ -108,13 +114,14 @@ impl Api {
     ) -> Result<Response, ApiError> {
         let route = route::parse(head.uri.path());
         let caller = match (&route, caller) {
-            (Some(Route::Liveness), _) => return Ok(reply::text(StatusCode::OK, "ok")),
-            (Some(Route::Readiness), _) => return Ok(self.readiness().await),
+            (Some(Route::Liveness), _) => return Ok(healthy(head, &["ping"])),
+            (Some(Route::Readiness), _) => return Ok(self.readiness(head).await),
             (_, None) => return Err(ApiError::new(Reason::Unauthorized, "Unauthorized")),
             (_, Some(caller)) => caller,
         };
         // Read before anything is refused: a client that is still sending would see a reset, and not the refusal.
-        let (body, _reserved) = self.bodies.read(body).await?;
+        let (body, _reserved) = body::read(body, self.bodies.share(caller.user())).await?;
+        self.rates.admit(caller.user())?;
         let caller = &impersonated(&self.store, caller, &head.headers).await?;
         if let Some(question) = Question::at(head.uri.path()) {
             if head.method != Method::POST {
@@ -151,7 +158,7 @@ impl Api {
             self.store.authorize(caller.clone(), "create", address.target(), part.name()).await?;
             return self.tunnels.open(&self.store, &self.credentials, &address, &query, head).await;
         }
-        let form = Form::negotiate(header(&head.headers, ACCEPT), verb, address.part, &query)?;
+        let form = Form::negotiate(header(&head.headers, ACCEPT), verb, &query)?;
         let call = Call {
             store: self.store.on_behalf_of(caller.asking_to(&verb.name())),
             renderer: Renderer::of(&address, form),
@@ -160,13 +167,13 @@ impl Api {
             query,
             body,
         };
-        match verb {
+        let response = match verb {
             Verb::Get => {
                 let object = call.store.get(call.address.target(), call.address.subresource()).await?;
                 Ok(reply::json(StatusCode::OK, call.renderer.object(&object)?))
             }
             Verb::List => list::list(call).await,
-            Verb::Watch => watch::watch(call).await,
+            Verb::Watch => return watch::watch(call, self.watches.share(caller.user())).await,
             Verb::Create if call.address.part == Some(Part::Binding) => write::bind(call).await,
             Verb::Create if call.address.part == Some(Part::Eviction) => crate::evict::evict(call).await,
             Verb::Create => write::create(call).await,
@@ -174,20 +181,29 @@ impl Api {
             Verb::Patch => write::patch(call).await,
             Verb::Delete => delete::one(call).await,
             Verb::DeleteCollection => delete::collection(call).await,
-        }
+        }?;
+        if prefers_yaml(header(&head.headers, ACCEPT)) { encoding::as_yaml(response).await } else { Ok(response) }
     }
 
-    async fn readiness(&self) -> Response {
+    async fn readiness(&self, head: &Parts) -> Response {
         let probe = async {
             let _turn = self.readiness_turn.lock().await;
             self.store.get(Target::new(NAMESPACES, "", DEFAULT_NAMESPACE), Subresource::Unspecified).await
         };
         match timeout(READINESS_DEADLINE, probe).await {
             // A refusal, too, comes from a store that is serving.
-            Ok(answer) if !answer.as_ref().is_err_and(ApiError::is_transient) => reply::text(StatusCode::OK, "ok"),
+            Ok(answer) if !answer.as_ref().is_err_and(ApiError::is_transient) => healthy(head, &["ping", "store"]),
             _ => reply::text(StatusCode::SERVICE_UNAVAILABLE, "the store does not answer"),
         }
     }
+}
+
+fn healthy(head: &Parts, checks: &[&str]) -> Response {
+    if !Query::parse(head.uri.query()).flag("verbose") {
+        return reply::text(StatusCode::OK, "ok");
+    }
+    let lines = String::from_iter(checks.iter().map(|check| format!("[+]{check} ok\n")));
+    reply::whole(StatusCode::OK, reply::TEXT, format!("{lines}{} check passed\n", head.uri.path().trim_matches('/')))
 }
 
 fn header(headers: &HeaderMap, name: HeaderName) -> &str {

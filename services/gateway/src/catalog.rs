@@ -78,9 +78,14 @@ impl Part {
     }
 }
 
+/// Each in every version in which it is served.
+pub fn built_in() -> impl Iterator<Item = &'static Kind> {
+    muster_kinds::all().iter().chain(muster_kinds::aliases().iter().map(|alias| &alias.kind))
+}
+
 /// Sorted, so that a group's versions are together.
 pub fn api_versions() -> Vec<&'static str> {
-    let mut versions: Vec<_> = muster_kinds::all().iter().map(|kind| kind.api_version).collect();
+    let mut versions: Vec<_> = built_in().map(|kind| kind.api_version).collect();
     versions.sort_unstable();
     versions.dedup();
     versions
@@ -92,7 +97,7 @@ pub fn split_api_version(api_version: &str) -> (&str, &str) {
 }
 
 pub fn kinds(api_version: &str) -> impl Iterator<Item = &'static Kind> {
-    muster_kinds::all().iter().filter(move |kind| kind.api_version == api_version)
+    built_in().filter(move |kind| kind.api_version == api_version)
 }
 
 pub fn find(api_version: &str, plural: &str) -> Option<&'static Kind> {

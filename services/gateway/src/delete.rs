@@ -2,7 +2,6 @@
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
-use muster_objects::well_known::{NAMESPACES, PODS};
 use muster_objects::{ApiError, Cause, Reason};
 use muster_proto::v1::{DeleteRequest, ListRequest, Object, Preconditions, Propagation, Target, WriteOptions};
 use serde::Deserialize;
@@ -16,7 +15,19 @@ use crate::write::{self, Reference};
 
 const OPTIONS: &str = "DeleteOptions";
 /// Kubernetes answers the removal of these with the object, and of most others with a `Status`.
-const SHOWN_WHEN_REMOVED: [&str; 2] = [NAMESPACES, PODS];
+const SHOWN_WHEN_REMOVED: &[&str] = &[
+    "csidrivers.storage.k8s.io",
+    "customresourcedefinitions.apiextensions.k8s.io",
+    "namespaces",
+    "persistentvolumeclaims",
+    "persistentvolumes",
+    "pods",
+    "podtemplates",
+    "resourcequotas",
+    "serviceaccounts",
+    "services",
+    "storageclasses.storage.k8s.io",
+];
 /// Enough to share the store's commits, and far below its limit on one user's calls.
 const CONCURRENT_DELETES: usize = 32;
 /// A collection larger than this is answered with a `Status`, and not with the list of what was deleted.
@@ -100,7 +111,8 @@ pub async fn collection(call: Call<'_>) -> Result<Response, ApiError> {
         return Err(invalid(OPTIONS, Cause::forbidden("preconditions", "they cannot hold for a whole collection")));
     }
     let mut request = ListRequest {
-        collection: Some(call.address.collection(&call.query)),
+        collection: Some(call.address.collection(&call.query)?),
+        resource_version: 0,
         limit: call.query.number("limit")?.unwrap_or(0),
         continue_token: call.query.get("continue").unwrap_or_default().into(),
     };

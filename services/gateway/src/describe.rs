@@ -20,7 +20,7 @@ pub async fn describe(
     store: &Store,
 ) -> Result<Option<Response>, ApiError> {
     let catalog = match document {
-        Document::Groups | Document::OpenApiIndex => definitions.current(store).await?,
+        Document::Root | Document::Groups | Document::OpenApiIndex => definitions.current(store).await?,
         // The name of a custom group has a dot.
         Document::Group(name) | Document::Resources(name) | Document::OpenApi(name) if name.contains('.') => {
             definitions.current(store).await?
@@ -37,6 +37,7 @@ pub async fn describe(
             let groups = discovery::aggregated(&catalog, *document == Document::CoreVersions);
             Some(reply::whole(StatusCode::OK, discovery::AGGREGATED, groups.to_string()))
         }
+        Document::Root => Some(json(discovery::paths(&catalog))),
         Document::Version => Some(json(discovery::version())),
         Document::CoreVersions => Some(json(discovery::core_versions())),
         Document::Groups => Some(json(discovery::groups(&catalog))),

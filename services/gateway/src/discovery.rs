@@ -1,13 +1,16 @@
 //! The documents from which clients learn the server's version, groups and resources.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use muster_kinds::Kind;
-use muster_objects::well_known::KUBERNETES_VERSION;
+use muster_objects::well_known::{KUBERNETES_VERSION, SERVICE_ACCOUNTS};
 use serde_json::{Value, json};
 
 use crate::catalog::{self, Verb, split_api_version};
 use crate::definitions::Catalog;
+use crate::reviews::{AUTHENTICATION, REVIEWS, Review};
+use crate::route;
 
 /// The form that describes every resource in one answer.
 pub const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
@@ -29,6 +32,9 @@ struct Endpoint {
     verbs: &'static [Verb],
 }
 
+const TOKEN: Endpoint =
+    Endpoint { name: "token", api_version: AUTHENTICATION, kind: "TokenRequest", verbs: &[Verb::Create] };
+
 /// A group's API versions, the preferred one first, each with its resources.
 type Versions = Vec<(&'static str, Vec<Resource>)>;
 
@@ -45,6 +51,12 @@ pub fn version() -> Value {
         "gitCommit": "", "gitTreeState": "", "buildDate": "", "goVersion": "", "compiler": "rustc",
         "platform": format!("{}/{architecture}", std::env::consts::OS),
     })
+}
+
+pub fn paths(catalog: &Catalog) -> Value {
+    let fixed = ["api", "apis", "healthz", "livez", "openapi/v2", "openapi/v3", "readyz", "version"].map(String::from);
+    let served = all(catalog).map(|resource| route::prefix(resource.own.api_version));
+    json!({"paths": BTreeSet::from_iter(served.chain(fixed).map(|path| format!("/{path}")))})
 }
 
 pub fn core_versions() -> Value {
@@ -92,7 +104,7 @@ fn all(catalog: &Catalog) -> impl Iterator<Item = Resource> {
         categories: json!(custom.defined.definition.categories),
         ..Resource::of(custom.version.kind())
     });
-    muster_kinds::all().iter().map(Resource::of).chain(custom)
+    catalog::built_in().map(Resource::of).chain(REVIEWS.iter().map(Resource::review)).chain(custom)
 }
 
 fn by_group(catalog: &Catalog) -> Vec<(&'static str, Versions)> {
@@ -143,7 +155,18 @@ impl Resource {
             namespaced: kind.namespaced,
             short_names: kind.short_names.into(),
             categories: kind.categories.into(),
-            parts: parts.collect(),
+            parts: parts.chain((kind.resource == SERVICE_ACCOUNTS).then_some(TOKEN)).collect(),
+        }
+    }
+
+    fn review(&Review { api_version, plural, kind, namespaced }: &Review) -> Self {
+        Self {
+            own: Endpoint { name: plural, api_version, kind, verbs: &[Verb::Create] },
+            singular: plural.trim_end_matches('s'),
+            namespaced,
+            short_names: Value::Null,
+            categories: Value::Null,
+            parts: Vec::new(),
         }
     }
 

@@ -12,6 +12,7 @@ mod delete;
 mod describe;
 mod discovery;
 mod evict;
+mod encoding;
 mod https;
 mod kubelets;
 mod list;
@@ -19,13 +20,16 @@ mod logs;
 mod negotiate;
 mod openapi;
 mod query;
+mod rate;
 mod render;
 mod reply;
 mod reviews;
 mod route;
+mod share;
 mod tunnel;
 mod watch;
 mod write;
+mod yaml;
 
 use std::net::SocketAddr;
 

@@ -6,18 +6,19 @@ use futures_util::StreamExt;
 use http::StatusCode;
 use muster_control::Watch;
 use muster_objects::{ApiError, Cause, Reason};
-use muster_proto::v1::{ListRequest, WatchRequest, WatchResponse};
+use muster_proto::v1::{ListRequest, ListResponse, WatchRequest, WatchResponse};
 use muster_rpc::client::CALL_TIMEOUT;
 
 use crate::api::Call;
 use crate::body::JSON;
+use crate::encoding::LargeDocument;
 use crate::query::{Query, invalid};
 use crate::render::List;
 use crate::reply::{self, Response};
 
 pub const OPTIONS: &str = "ListOptions";
 
-/// Which snapshots will do. The store only ever gives its newest.
+/// Which snapshots will do.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Freshness {
     AtLeast(u64),
@@ -68,15 +69,40 @@ pub async fn list(call: Call<'_>) -> Result<Response, ApiError> {
     let freshness = Freshness::of(&call.query)?;
     let limit = call.query.number::<i64>("limit")?.map_or(0, |limit| u32::try_from(limit.max(0)).unwrap_or(u32::MAX));
     let continue_token = call.query.get("continue").unwrap_or_default().to_owned();
-    let collection = Some(call.address.collection(&call.query));
-    if limit == 0 && continue_token.is_empty() {
+    let collection = Some(call.address.collection(&call.query)?);
+    let resource_version = if let Freshness::Exactly(version) = freshness { version } else { 0 };
+    if limit == 0 && continue_token.is_empty() && resource_version == 0 {
         return whole(&call, WatchRequest { collection, after_version: 0, send_initial: true }, freshness).await;
     }
-    let page = call.store.list(ListRequest { collection, limit, continue_token }).await?;
+    let request = ListRequest { collection, limit, continue_token, resource_version };
+    let page = call.store.list(request.clone()).await?;
     freshness.check(page.resource_version)?;
-    let mut list = call.renderer.list(page.resource_version, &page.continue_token);
+    if limit == 0 && !page.continue_token.is_empty() {
+        return Ok(all_pages(call, request, page));
+    }
+    let mut list = call.renderer.page(page.resource_version, &page.continue_token, page.remaining_count);
     page.objects.iter().try_for_each(|object| list.push(&object.json))?;
     Ok(reply::json(StatusCode::OK, list.finish()))
+}
+
+/// A client that sets no limit does not look for a continue token.
+fn all_pages(Call { store, renderer, .. }: Call<'_>, request: ListRequest, mut page: ListResponse) -> Response {
+    let mut list = renderer.list(page.resource_version, "");
+    large(reply::streamed(JSON, async move |sink| {
+        loop {
+            std::mem::take(&mut page.objects).iter().try_for_each(|object| list.push(&object.json))?;
+            if page.continue_token.is_empty() {
+                return sink.send(list.finish()).await;
+            }
+            sink.send(list.take_piece()).await?;
+            page = store.list(ListRequest { continue_token: page.continue_token, ..request.clone() }).await?;
+        }
+    }))
+}
+
+fn large(mut response: Response) -> Response {
+    response.extensions_mut().insert(LargeDocument);
+    response
 }
 
 /// A watch's initial events are one snapshot which, unlike pages, cannot expire half-way.
@@ -88,7 +114,7 @@ async fn whole(call: &Call<'_>, request: WatchRequest, freshness: Freshness) -> 
     if !push_events(&mut list, first)? {
         return Ok(reply::json(StatusCode::OK, list.finish()));
     }
-    Ok(reply::streamed(JSON, async move |sink| {
+    Ok(large(reply::streamed(JSON, async move |sink| {
         loop {
             sink.send(list.take_piece()).await?;
             if !push_events(&mut list, next(&mut responses, true).await?)? {
@@ -96,7 +122,7 @@ async fn whole(call: &Call<'_>, request: WatchRequest, freshness: Freshness) -> 
                 return sink.send(list.finish()).await;
             }
         }
-    }))
+    })))
 }
 
 /// Returns whether more follow.

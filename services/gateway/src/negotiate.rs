@@ -1,8 +1,8 @@
-//! Chooses the form of a reply from the `Accept` header. Every form is JSON.
+//! Chooses the form of a reply from the `Accept` header. Every form is JSON, which can then become YAML.
 
 use muster_objects::{ApiError, Reason};
 
-use crate::catalog::{Part, Verb};
+use crate::catalog::Verb;
 use crate::query::Query;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,7 +23,7 @@ pub enum RowObject {
 
 impl Form {
     /// The first of the client's most wanted forms that the request has.
-    pub fn negotiate(accept: &str, verb: Verb, part: Option<Part>, query: &Query) -> Result<Self, ApiError> {
+    pub fn negotiate(accept: &str, verb: Verb, query: &Query) -> Result<Self, ApiError> {
         let row_object = match query.get("includeObject") {
             None | Some("Metadata") => RowObject::Metadata,
             Some("None") => RowObject::None,
@@ -35,25 +35,36 @@ impl Form {
         };
         let is_list = matches!(verb, Verb::List | Verb::DeleteCollection);
         let form_of = |range: &MediaRange| match (range.parameter("as"), range.parameter("g"), range.parameter("v")) {
-            _ if !range.allows_json() => None,
+            _ if !range.allows_json() && (verb == Verb::Watch || !range.is_yaml()) => None,
             (None, ..) => Some(Self::Object),
             (Some(kind), Some("meta.k8s.io"), Some("v1")) => match kind {
-                // The columns are those of the resource, which a Scale cannot fill.
-                "Table" if part != Some(Part::Scale) => Some(Self::Table(row_object)),
+                "Table" => Some(Self::Table(row_object)),
                 "PartialObjectMetadata" if !is_list => Some(Self::Metadata),
                 "PartialObjectMetadataList" if is_list => Some(Self::Metadata),
                 _ => None,
             },
             _ => None,
         };
-        let ranges = accept.split(',').map(MediaRange).filter(|range| range.quality() > 0.0);
-        let offers = ranges.filter_map(|range| Some((form_of(&range)?, range.quality())));
-        let best = offers.reduce(|best, next| if next.1 > best.1 { next } else { best });
-        best.map(|(form, _)| form).ok_or_else(|| {
-            let message = format!("replies come only as application/json, and the Accept header is {accept:?}");
+        best(accept, form_of).ok_or_else(|| {
+            let message = format!("replies are JSON, or YAML outside watches, and the Accept header is {accept:?}");
             ApiError::new(Reason::NotAcceptable, message)
         })
     }
+}
+
+/// What `offer` makes of the first of the most wanted entries that it takes.
+fn best<T>(header: &str, offer: impl Fn(&MediaRange) -> Option<T>) -> Option<T> {
+    let ranges = header.split(',').map(MediaRange).filter(|range| range.quality() > 0.0);
+    let offers = ranges.filter_map(|range| Some((offer(&range)?, range.quality())));
+    offers.reduce(|best, next| if next.1 > best.1 { next } else { best }).map(|(offered, _)| offered)
+}
+
+pub fn prefers_yaml(accept: &str) -> bool {
+    best(accept, |range| (range.is_yaml() || range.allows_json()).then(|| range.is_yaml())) == Some(true)
+}
+
+pub fn accepts_gzip(accept_encoding: &str) -> bool {
+    best(accept_encoding, |range| (media_type(range.0) == "gzip").then_some(())).is_some()
 }
 
 /// A header's media type, without its parameters and in lower case.
@@ -67,6 +78,10 @@ struct MediaRange<'a>(&'a str);
 impl MediaRange<'_> {
     fn allows_json(&self) -> bool {
         matches!(media_type(self.0).as_str(), "" | "*/*" | "application/*" | "application/json")
+    }
+
+    fn is_yaml(&self) -> bool {
+        media_type(self.0) == crate::body::YAML
     }
 
     fn parameter(&self, name: &str) -> Option<&str> {
@@ -86,7 +101,7 @@ mod tests {
     const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
     fn form(accept: &str, verb: Verb) -> Result<Form, Reason> {
-        Form::negotiate(accept, verb, None, &Query::parse(None)).map_err(|error| error.reason)
+        Form::negotiate(accept, verb, &Query::parse(None)).map_err(|error| error.reason)
     }
 
     #[test]
@@ -106,8 +121,8 @@ mod tests {
     fn forms_that_the_request_lacks_are_passed_over() {
         assert_eq!(form(METADATA_LIST, Verb::List), Ok(Form::Metadata));
         assert_eq!(form(&format!("{METADATA_LIST},application/json"), Verb::Get), Ok(Form::Object));
-        let scale = Form::negotiate(&format!("{TABLE},*/*"), Verb::Get, Some(Part::Scale), &Query::parse(None));
-        assert_eq!(scale, Ok(Form::Object));
+        assert_eq!(form("application/yaml", Verb::Get), Ok(Form::Object));
+        assert_eq!(form("application/yaml", Verb::Watch), Err(Reason::NotAcceptable));
     }
 
     #[test]
@@ -119,7 +134,7 @@ mod tests {
 
     #[test]
     fn the_query_chooses_what_rows_carry() {
-        let form = |query| Form::negotiate(TABLE, Verb::List, None, &Query::parse(Some(query)));
+        let form = |query| Form::negotiate(TABLE, Verb::List, &Query::parse(Some(query)));
         assert_eq!(form("includeObject=Object"), Ok(Form::Table(RowObject::Object)));
         assert_eq!(form("includeObject=All").unwrap_err().reason, Reason::BadRequest);
     }

@@ -21,6 +21,7 @@ use crate::catalog::{self, Part, Verb, split_api_version};
 use crate::definitions::{Catalog, Custom};
 use crate::render::read_stored;
 use crate::reply::{self, Response};
+use crate::reviews::{REVIEWS, Review};
 use crate::route;
 use crate::write::PATCH_TYPES;
 
@@ -31,12 +32,15 @@ static TURN: Semaphore = Semaphore::const_new(1);
 
 pub fn index(catalog: &Catalog) -> Value {
     let custom = catalog.served().map(|custom| custom.version.kind().api_version);
+    let reviews = REVIEWS.iter().map(|review| review.api_version);
     let paths =
-        catalog::api_versions().into_iter().chain(custom).collect::<BTreeSet<_>>().into_iter().map(|api_version| {
-            let prefix = route::prefix(api_version);
-            let url = format!("/openapi/v3/{prefix}?hash={}", hash(catalog, api_version));
-            (prefix, json!({"serverRelativeURL": url}))
-        });
+        catalog::api_versions().into_iter().chain(reviews).chain(custom).collect::<BTreeSet<_>>().into_iter().map(
+            |api_version| {
+                let prefix = route::prefix(api_version);
+                let url = format!("/openapi/v3/{prefix}?hash={}", hash(catalog, api_version));
+                (prefix, json!({"serverRelativeURL": url}))
+            },
+        );
     json!({"paths": paths.collect::<Value>()})
 }
 
@@ -55,6 +59,10 @@ fn served(catalog: &Catalog, api_version: &str) -> impl Iterator<Item = Custom> 
     catalog.served().filter(move |custom| custom.version.api_version == api_version)
 }
 
+fn reviews(api_version: &str) -> impl Iterator<Item = &'static Review> {
+    REVIEWS.iter().filter(move |review| review.api_version == api_version)
+}
+
 /// A document that is asked for by its hash never changes, so clients may keep it.
 pub async fn document(
     store: &Store,
@@ -63,7 +71,7 @@ pub async fn document(
     asked_hash: Option<&str>,
 ) -> Result<Option<Response>, ApiError> {
     let customs = Vec::from_iter(served(catalog, api_version));
-    if customs.is_empty() && catalog::kinds(api_version).next().is_none() {
+    if customs.is_empty() && catalog::kinds(api_version).next().is_none() && reviews(api_version).next().is_none() {
         return Ok(None);
     }
     let turn = TURN.acquire().await.map_err(ApiError::internal)?;
@@ -116,11 +124,25 @@ impl Builder {
     /// Adds the API version's built-in kinds.
     fn finish(mut self, api_version: &str) -> Value {
         catalog::kinds(api_version).for_each(|kind| self.add_paths(kind));
+        reviews(api_version).for_each(|review| self.add_review(review));
         let mut schemas = self.components.into_schemas();
         self.custom_schemas.into_iter().for_each(|(name, schema)| schemas[name] = schema);
         let mut document = json!({"openapi": "3.0.0", "info": {"title": TITLE, "version": KUBERNETES_VERSION}});
         (document["paths"], document["components"]["schemas"]) = (self.paths.into(), schemas);
         document
+    }
+
+    fn add_review(&mut self, Review { api_version, plural, kind, namespaced }: &Review) {
+        let Some(schema) = Schema::of(api_version, kind).map(|schema| self.components.object(schema)) else { return };
+        let (group, version) = split_api_version(api_version);
+        let operation = json!({
+            "requestBody": {"required": true, "content": content(&[JSON, YAML, PROTOBUF], &schema)},
+            "responses": {"201": {"description": "Success", "content": content(&[JSON], &schema)}},
+            "x-kubernetes-action": "post",
+            "x-kubernetes-group-version-kind": {"group": group, "version": version, "kind": kind},
+        });
+        let scope = if *namespaced { "/namespaces/{namespace}" } else { "" };
+        self.insert(format!("/apis/{api_version}{scope}/{plural}"), "post", operation);
     }
 
     fn add_custom(&mut self, custom: &Custom, mut definition: Value) {
@@ -223,6 +245,10 @@ impl Builder {
         if let Some(body) = body {
             operation["requestBody"] = json!({"required": true, "content": body});
         }
+        self.insert(path, method, operation);
+    }
+
+    fn insert(&mut self, path: String, method: &str, operation: Value) {
         let variables = path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
         let variables =
             variables.map(|name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}}));
@@ -295,7 +321,7 @@ mod tests {
     #[test]
     fn every_kind_has_a_schema_and_a_patch_route_that_validates_fields() {
         let documents: HashMap<_, _> = catalog::api_versions().into_iter().map(|it| (it, describe(it))).collect();
-        for kind in muster_kinds::all() {
+        for kind in catalog::built_in() {
             let document = &documents[kind.api_version];
             let mut patches = document["paths"].as_object().unwrap().values().map(|item| &item["patch"]);
             let patch = patches.find(|patch| patch["x-kubernetes-group-version-kind"]["kind"] == kind.kind).unwrap();

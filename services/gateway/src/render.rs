@@ -5,7 +5,7 @@ use std::io::Write;
 
 use bytes::Bytes;
 use jiff::Timestamp;
-use muster_kinds::Kind;
+use muster_kinds::{Alias, Kind};
 use muster_objects::ApiError;
 use muster_proto::v1::Object;
 use serde::{Deserialize, Serialize};
@@ -41,20 +41,29 @@ impl Renderer {
     }
 
     pub fn of(address: &Address, form: Form) -> Self {
-        let custom = address.custom.clone().filter(|_| address.part != Some(Part::Scale));
-        Self { custom, ..Self::new(address.kind, form) }
+        match address.part {
+            Some(Part::Scale) => Self::new(&muster_kinds::SCALE, form),
+            _ => Self { custom: address.custom.clone(), ..Self::new(address.kind, form) },
+        }
     }
 
     fn present<'a>(&self, json: &'a [u8]) -> Result<Cow<'a, [u8]>, ApiError> {
-        match &self.custom {
-            Some(custom) if self.form != Form::Metadata => custom.present(json),
+        match (&self.custom, Alias::of(self.kind)) {
+            _ if self.form == Form::Metadata => Ok(json.into()),
+            (Some(custom), _) => custom.present(json),
+            (_, Some(alias)) => {
+                let mut object = read_stored(json)?;
+                alias.show(&mut object);
+                serde_json::to_vec(&object).map(Cow::from).map_err(ApiError::internal)
+            }
             _ => Ok(json.into()),
         }
     }
 
-    fn cells(&self, json: &[u8]) -> Vec<Value> {
+    /// An alias has the columns of the stored kind, and a custom version has its own.
+    fn cells(&self, stored: &[u8], presented: &[u8]) -> Vec<Value> {
         let now = Timestamp::now();
-        self.custom.as_ref().map_or_else(|| self.kind.cells(json, now), |custom| custom.version.cells(json, now))
+        self.custom.as_ref().map_or_else(|| self.kind.cells(stored, now), |custom| custom.version.cells(presented, now))
     }
 
     pub fn object(&self, object: &Object) -> Result<Bytes, ApiError> {
@@ -75,7 +84,15 @@ impl Renderer {
     }
 
     pub fn list(&self, version: u64, continue_token: &str) -> List {
+        self.page(version, continue_token, 0)
+    }
+
+    /// `remaining` is zero if it is not known.
+    pub fn page(&self, version: u64, continue_token: &str, remaining: u64) -> List {
         let mut metadata = json!({"resourceVersion": version.to_string()});
+        if remaining > 0 {
+            metadata["remainingItemCount"] = remaining.into();
+        }
         if !continue_token.is_empty() {
             metadata["continue"] = continue_token.into();
         }
@@ -120,8 +137,8 @@ impl Renderer {
 }
 
 impl List {
-    pub fn push(&mut self, object: &[u8]) -> Result<(), ApiError> {
-        let (text, object) = (&mut self.text, &*self.renderer.present(object)?);
+    pub fn push(&mut self, stored: &[u8]) -> Result<(), ApiError> {
+        let (text, object) = (&mut self.text, &*self.renderer.present(stored)?);
         if !std::mem::take(&mut self.is_empty) {
             text.push(b',');
         }
@@ -130,7 +147,7 @@ impl List {
             Form::Metadata => write_metadata(text, object)?,
             Form::Table(carried) => {
                 text.extend_from_slice(br#"{"cells":"#);
-                write_json(text, &self.renderer.cells(object))?;
+                write_json(text, &self.renderer.cells(stored, object))?;
                 text.extend_from_slice(br#","object":"#);
                 match carried {
                     RowObject::None => text.extend_from_slice(b"null"),

@@ -25,7 +25,7 @@ const MAX_WARNING_BYTES: usize = 300;
 /// A client that reads nothing for this long loses its stream, which frees what the store has sent for it.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
-type Body = UnsyncBoxBody<Bytes, io::Error>;
+pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 pub type Response = http::Response<Body>;
 
 fn response(code: StatusCode, content_type: &'static str, body: Body) -> Response {
@@ -38,7 +38,11 @@ fn response(code: StatusCode, content_type: &'static str, body: Body) -> Respons
 }
 
 pub fn whole(code: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
-    response(code, content_type, Full::new(body.into()).map_err(|never| match never {}).boxed_unsync())
+    response(code, content_type, full(body))
+}
+
+pub fn full(body: impl Into<Bytes>) -> Body {
+    Full::new(body.into()).map_err(|never| match never {}).boxed_unsync()
 }
 
 pub fn json(code: StatusCode, body: impl Into<Bytes>) -> Response {

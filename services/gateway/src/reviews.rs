@@ -20,7 +20,7 @@ pub struct Review {
     pub namespaced: bool,
 }
 
-const AUTHENTICATION: &str = "authentication.k8s.io/v1";
+pub const AUTHENTICATION: &str = "authentication.k8s.io/v1";
 const AUTHORIZATION: &str = "authorization.k8s.io/v1";
 
 const fn review(api_version: &'static str, plural: &'static str, kind: &'static str) -> Review {

@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 
 use http::Method;
-use muster_kinds::Kind;
+use muster_kinds::{Alias, Kind};
+use muster_objects::ApiError;
 use muster_objects::well_known::NAMESPACES;
 use muster_proto::v1::{Collection, Subresource, Target};
 use percent_encoding::percent_decode_str;
@@ -23,6 +24,8 @@ pub enum Route {
 /// A description of the server.
 #[derive(Debug, PartialEq)]
 pub enum Document {
+    /// The paths of the others.
+    Root,
     Version,
     CoreVersions,
     Groups,
@@ -55,12 +58,15 @@ pub fn parse(path: &str) -> Option<Route> {
 }
 
 pub fn parse_in(path: &str, catalog: &Catalog) -> Option<Route> {
+    if path == "/" {
+        return Some(Route::Document(Document::Root));
+    }
     let decode = |segment| percent_decode_str(segment).decode_utf8().ok().filter(|text: &Cow<str>| !text.is_empty());
     let decoded: Vec<_> = path.trim_matches('/').split('/').map(decode).collect::<Option<_>>()?;
     let segments: Vec<&str> = decoded.iter().map(AsRef::as_ref).collect();
     let document = match segments[..] {
-        ["healthz" | "livez"] => return Some(Route::Liveness),
-        ["readyz"] => return Some(Route::Readiness),
+        ["healthz" | "livez"] | ["healthz" | "livez" | "readyz", "ping"] => return Some(Route::Liveness),
+        ["readyz"] | ["readyz", "store"] => return Some(Route::Readiness),
         ["version"] => Document::Version,
         ["api"] => Document::CoreVersions,
         ["apis"] => Document::Groups,
@@ -154,6 +160,11 @@ impl Address {
         Target::new(&self.resource(), &self.namespace, &self.name)
     }
 
+    /// The target of a write that has a body, which the store reads in the version named.
+    pub fn written(&self) -> Target {
+        Alias::of(self.kind).map_or_else(|| self.target(), |alias| Target::new(alias.name, &self.namespace, &self.name))
+    }
+
     pub fn subresource(&self) -> Subresource {
         match self.part {
             Some(Part::Status) => Subresource::Status,
@@ -164,19 +175,40 @@ impl Address {
     }
 
     /// The objects at this address that the query selects.
-    pub fn collection(&self, query: &Query) -> Collection {
+    pub fn collection(&self, query: &Query) -> Result<Collection, ApiError> {
         let mut field_selector = query.get("fieldSelector").unwrap_or_default().to_owned();
+        if let Some(alias) = Alias::of(self.kind) {
+            field_selector = in_stored_names(&field_selector, alias)?;
+        }
         if !self.name.is_empty() {
             let name = self.name.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
             field_selector = format!("metadata.name={name},{field_selector}");
         }
-        Collection {
+        Ok(Collection {
             resource: self.resource(),
             namespace: self.namespace.clone(),
             label_selector: query.get("labelSelector").unwrap_or_default().into(),
             field_selector,
-        }
+        })
     }
+}
+
+fn in_stored_names(selector: &str, alias: &Alias) -> Result<String, ApiError> {
+    let mut escaped = false;
+    let terms = selector.split(|each| {
+        let separates = each == ',' && !escaped;
+        escaped = each == '\\' && !escaped;
+        separates
+    });
+    let translate = |term: &str| {
+        let (name, test) = term.split_at(term.find(['!', '=']).unwrap_or(term.len()));
+        match alias.selectable_fields.iter().find(|(shown, _)| *shown == name.trim()) {
+            Some((_, stored)) => Ok(format!("{stored}{test}")),
+            None if term.is_empty() || name.trim().starts_with("metadata.") => Ok(term.to_owned()),
+            None => Err(ApiError::bad_request(format_args!("field label not supported: {name:?}"))),
+        }
+    };
+    Ok(terms.map(translate).collect::<Result<Vec<_>, _>>()?.join(","))
 }
 
 #[cfg(test)]
@@ -226,7 +258,7 @@ mod tests {
 
     #[test]
     fn paths_outside_a_resources_scope_or_parts_lead_nowhere() {
-        let paths = "/ /api/v2/pods /api/v1/gadgets /api/v1/pods/a /api/v1/namespaces/a/nodes /api/v1/namespaces//pods \
+        let paths = "/nothing /api/v2/pods /api/v1/gadgets /api/v1/pods/a /api/v1/namespaces/a/nodes /api/v1/namespaces//pods \
                      /api/v1/nodes/a/log /api/v1/namespaces/a/pods/b/scale /api/v1/nodes/a/status/b /api/v1/nodes/%ff \
                      /api/v1/watch";
         for path in paths.split(' ') {
@@ -256,8 +288,19 @@ mod tests {
     }
 
     #[test]
+    fn an_alias_selects_by_its_own_field_names() {
+        let selector = |text: &str| {
+            let collection = address("/apis/events.k8s.io/v1/events").collection(&Query::parse(Some(text)));
+            collection.map(|it| it.field_selector).ok()
+        };
+        let stored = selector(r"fieldSelector=regarding.name!=a\,regarding.kind,metadata.name=b");
+        assert_eq!(stored.unwrap(), r"involvedObject.name!=a\,regarding.kind,metadata.name=b");
+        assert_eq!(selector("fieldSelector=involvedObject.name=a"), None);
+    }
+
+    #[test]
     fn a_name_in_a_watch_path_stays_one_term_of_the_selector() {
-        let collection = address("/api/v1/watch/nodes/a,b=c").collection(&Query::parse(None));
+        let collection = address("/api/v1/watch/nodes/a,b=c").collection(&Query::parse(None)).unwrap();
         let selector = muster_objects::Selector::parse_fields(&collection.field_selector).unwrap();
         assert_eq!(selector.pinned("metadata.name"), Some("a,b=c"));
     }

@@ -15,7 +15,11 @@ use crate::list::{self, Freshness, OPTIONS};
 use crate::query::{Query, invalid};
 use crate::render::Renderer;
 use crate::reply::{self, Response, Sink};
+use crate::share::{Pool, Share};
 
+const MAX_FOR_ONE_USER: usize = 2000;
+/// Half of the streams of the connection to the store, so that other requests always find one.
+const MAX_FOR_ALL: usize = 10_000;
 /// Every watch ends in time, which frees those of vanished clients. Without `timeoutSeconds` the time is spread, as
 /// kube-apiserver spreads it, so that clients do not all come back at once.
 const DEFAULT_SECONDS: std::ops::Range<u64> = 1800..3600;
@@ -52,9 +56,14 @@ impl Options {
     }
 }
 
-pub async fn watch(call: Call<'_>) -> Result<Response, ApiError> {
+pub fn budget() -> Pool {
+    Pool::new("watches open", MAX_FOR_ONE_USER, MAX_FOR_ALL)
+}
+
+pub async fn watch(call: Call<'_>, mut share: Share) -> Result<Response, ApiError> {
     let options = Options::of(&call.query)?;
-    let collection = Some(call.address.collection(&call.query));
+    share.grow(1)?;
+    let collection = Some(call.address.collection(&call.query)?);
     let request = WatchRequest { collection, after_version: options.version, send_initial: options.send_initial };
     let responses = match call.store.watch(request).await {
         // Clients look for this one in the stream.
@@ -62,7 +71,10 @@ pub async fn watch(call: Call<'_>) -> Result<Response, ApiError> {
         opened => opened?,
     };
     let relay = Relay::new(call.renderer, options);
-    Ok(reply::streamed(JSON, async move |sink| relay.run(responses, sink).await))
+    Ok(reply::streamed(JSON, async move |sink| {
+        let _until_it_ends = share;
+        relay.run(responses, sink).await
+    }))
 }
 
 struct Relay {

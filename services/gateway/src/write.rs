@@ -23,7 +23,7 @@ pub const PATCH_TYPES: [(&str, PatchType); 4] = [
 
 pub async fn create(call: Call<'_>) -> Result<Response, ApiError> {
     let request = CreateRequest {
-        resource: call.address.resource(),
+        resource: call.address.written().resource,
         namespace: call.address.namespace.clone(),
         options: Some(call.query.write_options("CreateOptions")?),
         json: body::to_json(call.content_type, call.body.clone()).await?,
@@ -33,12 +33,12 @@ pub async fn create(call: Call<'_>) -> Result<Response, ApiError> {
 
 pub async fn update(call: Call<'_>) -> Result<Response, ApiError> {
     let request = UpdateRequest {
-        target: Some(call.address.target()),
+        target: Some(call.address.written()),
         subresource: call.address.subresource().into(),
         options: Some(call.query.write_options("UpdateOptions")?),
         json: body::to_json(call.content_type, call.body.clone()).await?,
     };
-    written(&call, StatusCode::OK, call.store.update(request).await?)
+    created_or_changed(&call, call.store.update(request).await?)
 }
 
 pub async fn patch(call: Call<'_>) -> Result<Response, ApiError> {
@@ -53,14 +53,17 @@ pub async fn patch(call: Call<'_>) -> Result<Response, ApiError> {
         }
     }
     let request = PatchRequest {
-        target: Some(call.address.target()),
+        target: Some(call.address.written()),
         subresource: call.address.subresource().into(),
         patch_type: patch_type.into(),
         options: Some(options),
         json,
     };
-    let result = call.store.patch(request).await?;
-    written(&call, if result.created { StatusCode::CREATED } else { StatusCode::OK }, result)
+    created_or_changed(&call, call.store.patch(request).await?)
+}
+
+fn created_or_changed(call: &Call, result: WriteResult) -> Result<Response, ApiError> {
+    written(call, if result.created { StatusCode::CREATED } else { StatusCode::OK }, result)
 }
 
 fn patch_type(content_type: &str) -> Result<PatchType, ApiError> {

@@ -100,7 +100,12 @@ impl ReplicationControllerService for Api {
     ) -> Answer<ListReplicationControllersResponse> {
         let (store, ListReplicationControllersRequest { namespace, label_selector, limit, continue_token }) =
             self.open(request)?;
-        let list = ListRequest { collection: collection(namespace, label_selector), limit, continue_token };
+        let list = ListRequest {
+            collection: collection(namespace, label_selector),
+            limit,
+            continue_token,
+            resource_version: 0,
+        };
         let page = store.list(list).await.map_err(to_status)?;
         Ok(Response::new(ListReplicationControllersResponse {
             controllers: page.objects.into_iter().map(|object| typed(Some(object))).collect::<Result<_, _>>()?,

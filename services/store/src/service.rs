@@ -183,7 +183,9 @@ impl StoreService for StoreApi {
         let (caller, request) = self.caught_up(request).await?;
         let filter =
             authorized_filter(&self.seat.state.lock(), &caller, "list", request.collection).map_err(to_status)?;
-        Ok(self.seat.state.lock().list(&filter, request.limit, &request.continue_token).map_err(to_status)?.into())
+        let page =
+            self.seat.state.lock().list(&filter, request.resource_version, request.limit, &request.continue_token);
+        Ok(page.map_err(to_status)?.into())
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {

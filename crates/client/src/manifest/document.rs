@@ -52,8 +52,14 @@ pub fn parse_documents(bytes: &[u8]) -> Result<Vec<Document>, SyntaxError> {
         legacy_octal_numbers: true,
         with_snippet: false,
         emit_comments: false,
-        // The other limits stay, and bound what aliases can expand to.
-        budget: serde_saphyr::budget! { max_documents: 100_000, enforce_alias_anchor_ratio: false },
+        // Room for a bundle of large CustomResourceDefinitions. The other limits stay, and bound what aliases expand to.
+        budget: serde_saphyr::budget! {
+            max_documents: 100_000,
+            max_nodes: 2_000_000,
+            max_events: 4_000_000,
+            max_depth: 100,
+            enforce_alias_anchor_ratio: false,
+        },
     };
     match serde_saphyr::from_str_multiple_with_options::<Spanned<Node>, Vec<_>>(&text, options) {
         Ok(nodes) => {

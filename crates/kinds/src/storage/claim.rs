@@ -75,7 +75,15 @@ struct Claims;
 impl Rules for Claims {
     fn fill_defaults(&self, claim: &mut Value, old: Option<&Value>) {
         super::protect(claim, old, CLAIM_PROTECTION);
-        fill_spec(claim.map_at("spec"));
+        let spec = claim.map_at("spec");
+        fill_spec(spec);
+        // They are two names of one field.
+        for (given, other) in [("dataSource", "dataSourceRef"), ("dataSourceRef", "dataSource")] {
+            let source = spec[given].clone();
+            if !source["name"].is_blank() && !source["kind"].is_blank() && source["namespace"].is_null() {
+                spec.fill(other, source);
+            }
+        }
     }
 
     fn initial_status(&self, _: &Value) -> Option<Value> {

@@ -76,6 +76,10 @@ impl Rules for Autoscalers {
         for name in ["kind", "name"] {
             at.child("scaleTargetRef").child(name).present(spec["scaleTargetRef"][name].text());
         }
+        let (target, version) = (&spec["scaleTargetRef"], spec["scaleTargetRef"]["apiVersion"].text());
+        if target["kind"] != "ReplicationController" && !version.contains('/') {
+            at.child("scaleTargetRef.apiVersion").invalid(version, "must name the API group, as apps/v1 does");
+        }
         at.child("metrics").each(spec["metrics"].items()).for_each(|(metric, at)| check_metric(metric, &at));
         for direction in DIRECTIONS {
             check_scaling(&spec["behavior"][direction], &at.child("behavior").child(direction));

@@ -1,7 +1,9 @@
 //! Kinds that manifests and charts bring, and that Muster keeps without acting on them. A write of one draws a warning.
 
 pub mod admission_policy;
+pub mod api_service;
 pub mod autoscaler;
+pub mod csi_driver;
 pub mod ingress;
 mod matching;
 pub mod network_policy;

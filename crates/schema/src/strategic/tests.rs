@@ -1,3 +1,6 @@
+use proptest::prelude::*;
+use proptest::sample::{select, subsequence};
+use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use crate::Schema;
@@ -104,5 +107,45 @@ fn malformed_patches_are_refused_with_their_cause() {
     for (patch, cause) in cases {
         let message = try_patch(json!({"containers": named("a")}), patch).unwrap_err();
         assert!(message.contains(cause), "{message}");
+    }
+}
+
+/// Made of a pod's words and the directives, in any arrangement.
+fn any_patch() -> impl Strategy<Value = Value> {
+    let names = "containers name ports containerPort nodeSelector volumes $patch $retainKeys $setElementOrder/containers \
+                 $deleteFromPrimitiveList/args args";
+    let leaves = select(vec![json!(null), json!(1), json!("a"), json!("name"), json!("delete"), json!("replace")]);
+    leaves.prop_recursive(5, 30, 3, move |inner| {
+        let members = prop::collection::vec((select(Vec::from_iter(names.split(' '))), inner.clone()), 0..4);
+        prop_oneof![prop::collection::vec(inner, 0..3).prop_map(Value::from), members.prop_map(Value::from_iter)]
+    })
+}
+
+fn some_names() -> impl Strategy<Value = String> {
+    subsequence(vec!['a', 'b', 'c', 'd', 'e'], 0..5).prop_shuffle().prop_map(String::from_iter)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(1000) })]
+
+    #[test]
+    fn any_patch_is_merged_or_is_a_bad_request(containers in any_patch(), volumes in any_patch()) {
+        let mut pod = json!({"spec": {"containers": named("ab")}});
+        let patch = json!({"spec": {"containers": containers, "volumes": volumes}});
+        match Schema::of("v1", "Pod").unwrap().strategic_merge(&mut pod, patch) {
+            Ok(()) => prop_assert!(pod["spec"].is_object()),
+            Err(error) => prop_assert_eq!(error.reason, muster_objects::Reason::BadRequest),
+        }
+    }
+
+    #[test]
+    fn a_keyed_list_gets_each_item_once_and_a_repeat_changes_nothing(stored in some_names(), added in some_names()) {
+        let patch = json!({"containers": named(&added)});
+        let merged = patched(json!({"containers": named(&stored)}), patch.clone());
+        for name in 'a'..='e' {
+            let found = merged["containers"].as_array().into_iter().flatten().filter(|it| it["name"] == json!(name));
+            prop_assert_eq!(found.count(), usize::from(stored.contains(name) || added.contains(name)));
+        }
+        prop_assert_eq!(patched(merged.clone(), patch), merged);
     }
 }

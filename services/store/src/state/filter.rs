@@ -42,6 +42,10 @@ impl Filter {
         Self { kind, namespace: namespace.into(), labels: Selector::default(), fields: Selector::default() }
     }
 
+    pub fn has_selector(&self) -> bool {
+        self.labels.keys().chain(self.fields.keys()).next().is_some()
+    }
+
     pub fn matches(&self, record: &Record) -> bool {
         (self.namespace.is_empty() || *self.namespace == *record.key.namespace)
             && self.labels.matches(|key| record.labels.get(key))

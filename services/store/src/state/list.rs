@@ -15,9 +15,16 @@ use crate::record::Record;
 const PAGE_BYTES: usize = 2 * 1024 * 1024;
 
 impl State {
-    pub fn list(&self, filter: &Filter, limit: u32, continue_token: &str) -> Result<ListResponse, ApiError> {
-        let (version, after) = match continue_token {
-            "" => (self.version, None),
+    /// A `version` of zero takes the newest snapshot.
+    pub fn list(
+        &self,
+        filter: &Filter,
+        version: u64,
+        limit: u32,
+        continue_token: &str,
+    ) -> Result<ListResponse, ApiError> {
+        let (version, remaining, after) = match continue_token {
+            "" => (if version == 0 { self.version } else { version.min(self.version) }, 0, None),
             token => decode(token).ok_or_else(|| ApiError::bad_request("the continue token is not valid"))?,
         };
         let mut undone = BTreeMap::new();
@@ -34,8 +41,14 @@ impl State {
             page.objects.push(record.to_object());
             bytes += record.json.len();
             if (page.objects.len() == limit as usize || bytes >= PAGE_BYTES) && records.peek().is_some() {
+                // Only the first page counts, and its token carries the number on.
+                page.remaining_count = match after {
+                    None if limit > 0 && !filter.has_selector() => records.count() as u64,
+                    _ => remaining.saturating_sub(page.objects.len() as u64),
+                };
+                let Key { namespace, name } = &record.key;
                 page.continue_token =
-                    URL_SAFE_NO_PAD.encode(format!("{version}/{}/{}", record.key.namespace, record.key.name));
+                    URL_SAFE_NO_PAD.encode(format!("{version}+{}/{namespace}/{name}", page.remaining_count));
                 break;
             }
         }
@@ -43,11 +56,12 @@ impl State {
     }
 }
 
-fn decode(token: &str) -> Option<(u64, Option<Key>)> {
+fn decode(token: &str) -> Option<(u64, u64, Option<Key>)> {
     let text = String::from_utf8(URL_SAFE_NO_PAD.decode(token).ok()?).ok()?;
     let (version, key) = text.split_once('/')?;
     let (namespace, name) = key.split_once('/')?;
-    Some((version.parse().ok()?, Some(Key::new(namespace, name))))
+    let (version, remaining) = version.split_once('+').unwrap_or((version, "0"));
+    Some((version.parse().ok()?, remaining.parse().ok()?, Some(Key::new(namespace, name))))
 }
 
 /// Two runs in key order, as one.

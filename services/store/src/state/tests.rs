@@ -13,7 +13,7 @@ use crate::testing::*;
 type View = BTreeMap<(String, String), u64>;
 
 fn list(state: &State, filter: &Filter, limit: u32, mut token: String) -> (View, String) {
-    let page = state.list(filter, limit, &token).unwrap();
+    let page = state.list(filter, 0, limit, &token).unwrap();
     token = page.continue_token;
     let entry = |object: &muster_proto::v1::Object| {
         let metadata = &serde_json::from_slice::<Value>(&object.json).unwrap()["metadata"];

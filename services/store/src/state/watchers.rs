@@ -12,7 +12,8 @@ use crate::record::{Change, Record};
 
 /// A watcher this far behind is cut off. Queues share their records, so this is rarely memory of their own.
 pub const MAX_QUEUED_BYTES: usize = 32 * 1024 * 1024;
-pub const MAX_WATCHES_PER_USER: usize = 2000;
+/// Above what a gateway allows, since its lists are short watches too.
+pub const MAX_WATCHES_PER_USER: usize = 2500;
 /// A response ends with the event that takes it past this. Both ends keep buffers of about this size for each watch.
 const RESPONSE_BYTES: usize = 64 * 1024;
 

@@ -5,21 +5,22 @@
 use std::sync::Arc;
 
 use muster_kinds::custom::{Definition, Version};
-use muster_kinds::{Kind, settle_definition};
+use muster_kinds::{Alias, Kind, settle_definition};
 use muster_objects::well_known::{CUSTOM_RESOURCE_DEFINITIONS, NAMESPACES};
 use muster_objects::{ApiError, Key};
 use muster_proto::v1::{FieldValidation, Target};
 use serde_json::Value;
 
-use super::{Address, Context, Draft, Part, decode, kind_of, section, set};
+use super::{Address, Context, Draft, Part, alias, decode, kind_of, section, set};
 use crate::record::{Record, text};
 use crate::state::{Filter, split_version, version_in};
 
 impl Context<'_> {
-    /// Built in, or custom.
+    /// Built in, an alias, or custom.
     pub(super) fn kind(&self, resource: &str) -> Result<&'static Kind, ApiError> {
         let custom = || version_in(self.definition_record(split_version(resource).0), resource);
-        muster_kinds::by_resource(resource).map_or_else(|| Ok(custom()?.kind()), Ok)
+        let built_in = muster_kinds::by_resource(resource).or_else(|| Some(&Alias::named(resource)?.kind));
+        built_in.map_or_else(|| Ok(custom()?.kind()), Ok)
     }
 
     /// The name for which [`Self::kind`] gives this kind.
@@ -28,7 +29,7 @@ impl Context<'_> {
             Some((definition, _)) if definition.storage.name() != kind.version => {
                 format!("{}/{}", kind.resource, kind.version)
             }
-            _ => kind.resource.into(),
+            _ => Alias::of(kind).map_or(kind.resource, |alias| alias.name).into(),
         }
     }
 
@@ -48,6 +49,9 @@ impl Context<'_> {
 
     /// A stored object as a request for `kind` sees it.
     pub(super) fn as_requested(&self, kind: &'static Kind, stored: Arc<Record>) -> Result<Arc<Record>, ApiError> {
+        if let Some(alias) = Alias::of(kind) {
+            return alias::shown(alias, &stored);
+        }
         let Some((definition, version)) = self.custom(kind) else { return Ok(stored) };
         let mut object = stored.parse()?;
         // An object that today's schema cannot fill in must still be open to a mend, or a deletion.

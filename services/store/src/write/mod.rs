@@ -2,6 +2,7 @@
 
 mod accounts;
 mod address;
+mod alias;
 mod allocate;
 mod apply;
 mod bulk;
@@ -122,6 +123,7 @@ impl Context<'_> {
             Operation::SetOwner(request) => self.set_owner(request),
             Operation::Evict(request) => self.evict(request),
         }?;
+        self.resolve_alias(&mut draft)?;
         restrict::check(self.caller, &draft)?;
         self.check_escalation(&draft)?;
         cover::guard(self.caller, &mut draft, is_document)?;

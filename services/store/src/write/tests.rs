@@ -197,7 +197,7 @@ fn a_json_patch_is_all_or_nothing_and_cannot_explode() {
     };
     let scale = json!({"op": "replace", "path": "/spec/replicas", "value": 9});
     assert_eq!(reason(json!([scale, {"op": "test", "path": "/kind", "value": "Pod"}])), Reason::Invalid);
-    assert_eq!(reason(json!([{"op": "replace", "path": "", "value": 1}])), Reason::BadRequest);
+    assert_eq!(reason(json!([{"op": "replace", "path": "", "value": 1}])), Reason::Invalid);
     let doubling = (0..60).map(|index| json!({"op": "copy", "from": "/spec", "path": format!("/spec/{index}")}));
     assert_eq!(reason(doubling.collect()), Reason::RequestEntityTooLarge);
     let burying = [

@@ -3,8 +3,12 @@
 use std::sync::Arc;
 
 use muster_kinds::Kind;
-use muster_objects::{ApiError, Cause};
-use muster_proto::v1::{PatchRequest, PatchType, UpdateRequest, WriteOptions};
+use muster_objects::well_known::{
+    CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES, CUSTOM_RESOURCE_DEFINITIONS, ENDPOINTS, EVENTS, LIMIT_RANGES, ROLE_BINDINGS,
+    ROLES, SERVICES,
+};
+use muster_objects::{ApiError, Cause, Reason};
+use muster_proto::v1::{CreateRequest, PatchRequest, PatchType, UpdateRequest, WriteOptions};
 use serde_json::Value;
 
 use super::create::namespace_for;
@@ -12,7 +16,7 @@ use super::part::wanted_replicas;
 use super::{
     Address, Context, Draft, Part, check_preconditions, decode, duplicates, members, ownership, patch, section, set,
 };
-use crate::record::{Record, text};
+use crate::record::{Record, text, to_json};
 
 /// Only the store sets these.
 pub(super) const SYSTEM_METADATA: &[&str] = &[
@@ -25,15 +29,52 @@ pub(super) const SYSTEM_METADATA: &[&str] = &[
     "selfLink",
 ];
 
+const LEASES: &str = "leases.coordination.k8s.io";
+/// As in Kubernetes, a replacement for a missing one of these creates it.
+const CREATED_BY_UPDATE: &[&str] =
+    &[CLUSTER_ROLE_BINDINGS, CLUSTER_ROLES, ENDPOINTS, EVENTS, LEASES, LIMIT_RANGES, ROLE_BINDINGS, ROLES, SERVICES];
+/// Neither these nor custom resources can be replaced blindly.
+const REPLACED_BY_VERSION: &[&str] = &[CUSTOM_RESOURCE_DEFINITIONS, LEASES];
+
 impl Context<'_> {
-    pub(super) fn update(&self, request: UpdateRequest) -> Result<Draft, ApiError> {
+    pub(super) fn update(&mut self, request: UpdateRequest) -> Result<Draft, ApiError> {
         let address = self.address(request.target)?;
-        let part = Part::parse(address.kind, request.subresource)?;
-        let stored = self.existing(&address, "update", part.name())?;
-        let mut draft =
-            self.replace(stored, part, decode::parse(&request.json)?, request.options.unwrap_or_default())?;
+        let (kind, part) = (address.kind, Part::parse(address.kind, request.subresource)?);
+        // Muster's own services mean only the object that they have seen.
+        let may_create =
+            part == Part::Whole && CREATED_BY_UPDATE.contains(&kind.resource) && self.caller.service().is_none();
+        let stored = match self.existing(&address, "update", part.name()) {
+            Err(missing) if missing.reason == Reason::NotFound && may_create => {
+                return self.create_by_update(&address, &request.json, request.options, missing);
+            }
+            found => found?,
+        };
+        let proposed = decode::parse(&request.json)?;
+        let needs_version = part != Part::Scale && (kind.is_custom() || REPLACED_BY_VERSION.contains(&kind.resource));
+        if needs_version && text(&proposed["metadata"]["resourceVersion"]).is_empty() {
+            let cause = Cause::invalid("metadata.resourceVersion", 0, "must be specified for an update");
+            return Err(ApiError::invalid(kind.kind, &address.key.name, vec![cause]));
+        }
+        let mut draft = self.replace(stored, part, proposed, request.options.unwrap_or_default())?;
         draft.warnings.extend(duplicates::check(&request.json, &draft.options)?);
         self.record_update(draft, "UpdateOptions")
+    }
+
+    fn create_by_update(
+        &mut self,
+        Address { kind, key }: &Address,
+        json: &[u8],
+        options: Option<WriteOptions>,
+        missing: ApiError,
+    ) -> Result<Draft, ApiError> {
+        let mut object = decode::parse(json)?;
+        // A UID says that it means an object that has gone.
+        if object["metadata"]["name"] != *key.name || !text(&object["metadata"]["uid"]).is_empty() {
+            return Err(missing);
+        }
+        section(&mut object, "metadata").remove("resourceVersion");
+        let (resource, namespace) = (self.resource_of(kind), key.namespace.to_string());
+        self.create_owned(CreateRequest { resource, namespace, json: to_json(&object).into(), options })
     }
 
     pub(super) fn patch(&mut self, request: PatchRequest) -> Result<Draft, ApiError> {
@@ -72,7 +113,12 @@ impl Context<'_> {
             let cause = Cause::invalid("metadata.uid", uid, "field is immutable");
             return Err(ApiError::invalid(kind, &stored.key.name, vec![cause]));
         }
-        self.record_update(self.replace(stored, part, document, options)?, "PatchOptions")
+        // The request was readable, so a result that is not makes the patch invalid.
+        let warnings = self.conform_proposal(&mut document, address.kind, part, &options).map_err(|error| {
+            let cause = Cause::new("FieldValueInvalid", "patch", format_args!("Invalid value: {error}"));
+            ApiError::invalid(kind, &stored.key.name, vec![cause])
+        })?;
+        self.record_update(Self::take_proposal(stored, part, document, options, warnings)?, "PatchOptions")
     }
 
     pub(super) fn replace(
@@ -82,9 +128,29 @@ impl Context<'_> {
         mut proposed: Value,
         options: WriteOptions,
     ) -> Result<Draft, ApiError> {
+        let warnings = self.conform_proposal(&mut proposed, stored.kind, part, &options)?;
+        Self::take_proposal(stored, part, proposed, options, warnings)
+    }
+
+    fn conform_proposal(
+        &self,
+        proposed: &mut Value,
+        kind: &Kind,
+        part: Part,
+        options: &WriteOptions,
+    ) -> Result<Vec<String>, ApiError> {
+        ownership::preserve_reset(proposed);
+        self.conform(proposed, kind, part, options.field_validation())
+    }
+
+    fn take_proposal(
+        stored: Arc<Record>,
+        part: Part,
+        mut proposed: Value,
+        options: WriteOptions,
+        mut warnings: Vec<String>,
+    ) -> Result<Draft, ApiError> {
         let kind = stored.kind;
-        ownership::preserve_reset(&mut proposed);
-        let mut warnings = self.conform(&mut proposed, kind, part, options.field_validation())?;
         check_identity(&stored, &proposed["metadata"])?;
         let mut draft = Draft::of(stored, None)?;
         let checked = match part {
