@@ -1,7 +1,14 @@
-//! The same everyday commands through Muster's own client and through stock kubectl.
+//! The API through Muster's own client, and through stock tools and libraries.
 
 #![cfg(test)]
 
+mod clients {
+    mod connect;
+    mod limits;
+    mod tools;
+    mod watcher;
+    mod wire;
+}
 mod support;
 
 use muster_testkit::objects::name;

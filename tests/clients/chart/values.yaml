@@ -1,0 +1,3 @@
+image: web:1
+replicas: 2
+exposed: false
