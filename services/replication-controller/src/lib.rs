@@ -27,7 +27,7 @@ use crate::controller::ReplicaController;
 pub mod simulated {
     pub use crate::pod::Pod;
     pub use crate::replicas::{Replicas, Uid};
-    pub use crate::set::{REPLICATION_CONTROLLER, Set};
+    pub use crate::set::{REPLICA_SET, REPLICATION_CONTROLLER, Set};
 }
 
 #[derive(Debug, clap::Args)]
