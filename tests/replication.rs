@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod controllers;
 mod support;
 
 use std::collections::BTreeSet;

@@ -2,10 +2,12 @@
 
 mod budgets;
 mod collector;
+mod config_roll;
 mod deployments;
 mod endpoints;
 mod events;
 mod quota;
+mod volumes;
 
 use std::net::SocketAddrV4;
 use std::time::Duration;
@@ -15,6 +17,7 @@ use muster_objects::network::check_endpoint_address;
 use muster_rpc::{Service, ServiceFlags, StoreFlags};
 
 use crate::collector::Collector;
+#[doc(hidden)]
 pub use crate::deployments::Rollouts;
 use crate::endpoints::EndpointsController;
 use crate::events::{EventSweeper, Retention};
@@ -59,9 +62,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             never = muster_control::run(Collector::new(&store), &store) => never,
             never = muster_control::run(EndpointsController::new(&store, &args.advertise_api), &store) => never,
             never = muster_control::run(EventSweeper::new(&store, retention), &store) => never,
+            never = config_roll::run(&store) => never,
             never = deployments::run(&store) => never,
             never = budgets::run(&store) => never,
             never = quota::run(&store, args.resource_quota_sync_period) => never,
+            never = volumes::run(&store) => never,
         }
     };
     server.run_with(lead(&store, Service::Controllers.name(), term)).await

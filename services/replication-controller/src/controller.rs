@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use muster_control::{Change, Controller, Mirror, Outcome, Plan, Recorder, Store};
-use muster_objects::well_known::{LIMIT_RANGES, PODS, REPLICA_SETS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS};
+use muster_control::{Change, Controller, Feed, Mirror, Outcome, Plan, Recorder, Store};
+use muster_objects::well_known::{LIMIT_RANGES, NODES, PODS, REPLICA_SETS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS};
 use muster_proto::v1::{Collection, Write};
 use muster_rpc::Service;
 use serde::de::IgnoredAny;
 
+use crate::host::Host;
 use crate::pod::Pod;
 use crate::replicas::{Replicas, Uid};
 use crate::set::{REPLICA_SET, REPLICATION_CONTROLLER, Set};
@@ -20,6 +21,9 @@ pub struct ReplicaController {
     /// These two only end a back-off early, so no plan waits for them.
     quotas: Mirror<IgnoredAny>,
     limit_ranges: Mirror<IgnoredAny>,
+    /// Only while a set asks to be spread out again.
+    hosts: Option<Feed<Host>>,
+    store: Store,
     replicas: Replicas,
     recorder: Recorder,
 }
@@ -32,6 +36,8 @@ impl ReplicaController {
             pods: Mirror::new(store, Collection::all(PODS)),
             quotas: Mirror::new(store, Collection::all(RESOURCE_QUOTAS)),
             limit_ranges: Mirror::new(store, Collection::all(LIMIT_RANGES)),
+            hosts: None,
+            store: store.clone(),
             replicas: Replicas::new(fastrand::Rng::new(), eviction_timeout),
             recorder: Recorder::start(store, Service::ReplicationController.name(), ""),
         }
@@ -52,6 +58,12 @@ impl Controller for ReplicaController {
     type Key = Uid;
 
     async fn observe(&mut self) -> Vec<Uid> {
+        if !self.replicas.needs_hosts() {
+            self.hosts = None;
+            self.replicas.forget_hosts();
+        } else if self.hosts.is_none() {
+            self.hosts = Some(Feed::new(&self.store, Collection::all(NODES), |node| Host::read(&node.json)));
+        }
         tokio::select! {
             // A set's deletion or scaling should be known before what it did to the pods.
             biased;
@@ -66,6 +78,9 @@ impl Controller for ReplicaController {
                 changes.iter().for_each(|change| self.replicas.pod_changed(change, now, &mut concerned));
                 concerned.dedup();
                 concerned
+            }
+            Some(update) = async { Some(self.hosts.as_mut()?.next().await) } => {
+                self.replicas.hosts_changed(update, Timestamp::now())
             }
             changes = self.quotas.changed() => self.limited_by(&changes),
             changes = self.limit_ranges.changed() => self.limited_by(&changes),

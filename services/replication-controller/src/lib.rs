@@ -3,11 +3,13 @@
 mod controller;
 mod cover;
 mod exemption;
+mod host;
 mod message;
 mod pace;
 mod plan;
 mod pod;
 mod ranking;
+mod rebalance;
 mod replicas;
 mod service;
 mod set;

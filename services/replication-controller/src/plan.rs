@@ -5,13 +5,16 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
+use muster_control::Cache;
 use muster_objects::Key;
 use muster_proto::{MAX_BATCH_WRITES, MAX_MESSAGE_BYTES};
 
 use crate::cover::{self, Cover};
+use crate::host::Host;
 use crate::pace::Pace;
 use crate::pod::Pod;
 use crate::ranking::by_deletion_order;
+use crate::rebalance::{self, Rebalance};
 use crate::set::{Set, Status};
 use crate::slot::{Clock, Slot, slots};
 
@@ -27,6 +30,7 @@ pub struct Decision<'a> {
     pub create: usize,
     pub delete: Vec<Member<'a>>,
     pub cover: Cover<'a>,
+    pub rebalance: Rebalance<'a>,
     /// Set if the stored one is out of date.
     pub status: Option<Status>,
     /// Whether it has as many slots as it wants.
@@ -45,6 +49,7 @@ impl Decision<'_> {
 pub struct Memory {
     pub pace: Pace,
     pub cover: cover::Memory,
+    pub rebalance: rebalance::Memory,
 }
 
 /// `owned` are the pods that the set controls, and `strays` some adoptable ones, among them all that it selects.
@@ -52,6 +57,7 @@ pub fn decide<'a>(
     set: &Set,
     owned: impl Iterator<Item = Member<'a>>,
     strays: impl Iterator<Item = Member<'a>>,
+    hosts: &Cache<Host>,
     memory: &Memory,
     eviction_timeout: Duration,
     now: Timestamp,
@@ -82,7 +88,10 @@ pub fn decide<'a>(
     let changing_hands = decision.adopt.iter().chain(&decision.release).filter(|(_, pod)| pod.is_active());
     let unsettled: HashSet<_> = changing_hands.map(|(_, pod)| pod.slot()).collect();
     let missing = set.spec.replicas.saturating_sub(slots.len() + unsettled.len());
-    if let Some(surplus @ 1..) = slots.len().checked_sub(set.spec.replicas) {
+    decision.rebalance = rebalance::decide(set, &slots, hosts, &memory.rebalance, eviction_timeout, clock);
+    decision.rebalance.again_after.into_iter().for_each(|wait| decision.wake_within(wait));
+    if let Some(surplus @ 1..) = slots.len().checked_sub(set.spec.replicas + usize::from(decision.rebalance.has_extra))
+    {
         sort_for_deletion(&mut slots, clock);
         if set.metadata.controller().is_some() {
             // A Deployment that scales a set down counts on the slots that are not available going first.
@@ -167,7 +176,7 @@ mod tests {
 
     fn decided<'a>(set: &Set, key: &'a Key, owned: &'a [Pod], strays: &'a [Pod]) -> Decision<'a> {
         let members = |pods: &'a [Pod]| pods.iter().map(move |pod| (key, pod));
-        decide(set, members(owned), members(strays), &Memory::default(), Duration::ZERO, at(100))
+        decide(set, members(owned), members(strays), &Cache::default(), &Memory::default(), Duration::ZERO, at(100))
     }
 
     #[test]

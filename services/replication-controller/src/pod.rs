@@ -6,6 +6,7 @@ use muster_objects::pod::Phase;
 use muster_objects::slot::SlotMarks;
 use muster_objects::well_known::NODE_LOST_CONDITION;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::exemption::Volume;
 
@@ -30,6 +31,9 @@ pub struct Pod {
     pub lost: bool,
     pub marks: SlotMarks,
     pub has_claim: bool,
+    /// Whether it was made to move a replica.
+    pub is_replacement: bool,
+    pub is_unschedulable: bool,
 }
 
 impl Pod {
@@ -51,6 +55,7 @@ impl Pod {
         (&self.controller, &self.labels, self.deleting, self.phase.is_finished(), self.ready_since)
             == (&other.controller, &other.labels, other.deleting, other.phase.is_finished(), other.ready_since)
             && (&self.uid, self.lost, &self.marks) == (&other.uid, other.lost, &other.marks)
+            && (!self.is_replacement || (&self.node, self.is_unschedulable) == (&other.node, other.is_unschedulable))
     }
 }
 
@@ -79,6 +84,8 @@ struct Metadata {
 struct Annotations {
     #[serde(rename = "controller.kubernetes.io/pod-deletion-cost")]
     deletion_cost: String,
+    #[serde(rename = "muster.io/replaces")]
+    replaces: Option<IgnoredAny>,
     #[serde(flatten)]
     marks: SlotMarks,
 }
@@ -138,6 +145,8 @@ impl From<Stored> for Pod {
             lost: holding(NODE_LOST_CONDITION).is_some(),
             marks: metadata.annotations.marks,
             has_claim: spec.volumes.iter().any(Volume::is_claim),
+            is_replacement: metadata.annotations.replaces.is_some(),
+            is_unschedulable: status.conditions.iter().any(|it| it.r#type == "PodScheduled" && it.status == "False"),
         }
     }
 }

@@ -1,22 +1,24 @@
 //! Every set with its pods: which sets a change concerns, and the writes and events of a decision. It does no I/O.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use muster_control::{Cache, Change, Index, Outcome, Plan, Severity, Subject, writes};
+use muster_control::{Cache, Change, Index, Outcome, Plan, Severity, Subject, Update, writes};
 use muster_objects::well_known::PODS;
 use muster_objects::{ApiError, Condition, Key, Reason, names};
 use muster_proto::v1::{Preconditions, Write};
 
 use crate::cover::Dismissal;
+use crate::host::Host;
 use crate::pace::{RATION_WAIT, Ration};
 use crate::plan::{Decision, Member, Memory, decide};
 use crate::pod::Pod;
+use crate::rebalance::Action;
 use crate::set::{Kind, REPLICA_FAILURE, Set, Writer, promote};
-use crate::steps::{Event, Step, subject};
+use crate::steps::{Event, Step, not_rebalanced, subject};
 
 /// A pod that finishes this young, or without being ready, has failed at once.
 const INFANCY: SignedDuration = SignedDuration::from_secs(30);
@@ -34,6 +36,9 @@ pub struct Replicas {
     strays: Index<u64>,
     /// Sets whose last plan tried to create pods, by namespace.
     creating: Index<Arc<str>, Uid>,
+    /// Sets that ask to be spread out again, and the nodes for as long as there are any such.
+    rebalancing: BTreeSet<Uid>,
+    hosts: Cache<Host>,
     random: fastrand::Rng,
     eviction_timeout: Duration,
     ration: Ration,
@@ -47,6 +52,39 @@ struct Entry {
     memory: Memory,
     /// The first writes of the plan under way.
     sent: Vec<Step>,
+    /// Whether it asked to be spread out at its last plan.
+    has_asked: bool,
+}
+
+impl Entry {
+    fn subject(&self) -> Subject {
+        Subject {
+            api_version: self.kind.api_version,
+            ..Subject::new(self.kind.kind, &self.key, &self.set.metadata.uid)
+        }
+    }
+
+    /// Carries out the decision's part for rebalancing, as far as that is a write.
+    fn move_pod(&mut self, action: Action<'_>, random: &mut fastrand::Rng, now: Timestamp) -> Option<(Step, Write)> {
+        let writer = Writer { kind: self.kind, key: &self.key, set: &self.set };
+        match action {
+            Action::Start(old) => {
+                let name = names::generate(&writer.pod_prefix(), random);
+                let write = writer.replace(&name, old);
+                self.memory.rebalance.start(&self.set, old, &name, now);
+                Some((Step::StartMove { name }, write))
+            }
+            Action::Finish { old: old @ (key, pod), new } => {
+                let message = format!("Took over from {} on {}, to spread the replicas out", key.name, pod.node);
+                Some((Step::FinishMove { old: subject(old), new: subject(new), message }, writes::evict(key, &pod.uid)))
+            }
+            Action::GiveUp { new, .. } => new.map(|pod| (Step::Delete { pod: subject(pod) }, delete(pod))),
+        }
+    }
+}
+
+fn delete((key, pod): Member<'_>) -> Write {
+    writes::delete(writes::target(PODS, key), Preconditions::uid(&pod.uid), None)
 }
 
 /// A hash will do, since whatever an index finds is checked against the selector.
@@ -67,8 +105,20 @@ fn stray_terms<'a>(key: &'a Key, pod: &'a Pod) -> impl Iterator<Item = u64> {
 
 impl Replicas {
     pub fn new(random: fastrand::Rng, eviction_timeout: Duration) -> Self {
-        let (selecting, owned, strays, creating, ration, events) = Default::default();
-        Self { sets: HashMap::new(), selecting, owned, strays, creating, random, eviction_timeout, ration, events }
+        let (selecting, owned, strays, creating, rebalancing, hosts, ration, events) = Default::default();
+        Self {
+            sets: HashMap::new(),
+            selecting,
+            owned,
+            strays,
+            creating,
+            rebalancing,
+            hosts,
+            random,
+            eviction_timeout,
+            ration,
+            events,
+        }
     }
 
     /// Those of the calls to [`Self::plan`] and [`Self::applied`] so far.
@@ -80,6 +130,7 @@ impl Replicas {
         let before = old.and_then(|old| self.sets.remove_entry(&*old.metadata.uid));
         if let Some((uid, entry)) = &before {
             self.selecting.remove(&set_term(&key, &entry.set), uid);
+            self.rebalancing.remove(uid);
             if new.as_ref().is_none_or(|set| *set.metadata.uid != **uid) {
                 self.creating.remove(&key.namespace, uid);
             }
@@ -87,6 +138,7 @@ impl Replicas {
         let set = new?;
         let uid = Uid::from(&*set.metadata.uid);
         self.selecting.insert(set_term(&key, &set), uid.clone());
+        self.rebalancing.extend(set.rebalances.then(|| uid.clone()));
         let entry = match before.filter(|(old_uid, _)| *old_uid == uid) {
             Some((_, mut entry)) => {
                 if entry.set.metadata.generation != set.metadata.generation {
@@ -95,7 +147,7 @@ impl Replicas {
                 }
                 Entry { set, ..entry }
             }
-            None => Entry { kind, key, set, memory: Memory::default(), sent: Vec::new() },
+            None => Entry { kind, key, set, memory: Memory::default(), sent: Vec::new(), has_asked: false },
         };
         self.sets.insert(uid.clone(), entry);
         Some(uid)
@@ -112,7 +164,7 @@ impl Replicas {
                 && new.phase.is_finished()
                 && (old.ready_since.is_none() || now.duration_since(old.created) < INFANCY);
             if failed_at_once && let Some(entry) = new.controller.as_deref().and_then(|uid| self.sets.get_mut(uid)) {
-                let Memory { pace, cover } = &mut entry.memory;
+                let Memory { pace, cover, .. } = &mut entry.memory;
                 let pace = if old.marks.is_spare() { &mut cover.pace } else { pace };
                 pace.pod_failed_at_once(now);
             }
@@ -127,17 +179,40 @@ impl Replicas {
         }
     }
 
+    pub fn needs_hosts(&self) -> bool {
+        !self.rebalancing.is_empty()
+    }
+
+    pub fn forget_hosts(&mut self) {
+        self.hosts = Cache::default();
+    }
+
+    pub fn hosts_changed(&mut self, update: Update<Host>, now: Timestamp) -> Vec<Uid> {
+        let opens = |it: &Change<Host>| it.new.as_ref().is_some_and(|new| new.is_an_opening(it.old.as_deref()));
+        if !self.hosts.apply(update).iter().any(opens) {
+            return Vec::new();
+        }
+        for uid in &self.rebalancing {
+            self.sets.get_mut(uid).into_iter().for_each(|entry| entry.memory.rebalance.call_for_round(now));
+        }
+        self.rebalancing.iter().cloned().collect()
+    }
+
     /// The sets that may be waiting out a refusal, and should try again now that a quota or a limit has changed.
     pub fn limits_changed(&self, namespace: &str) -> impl Iterator<Item = Uid> {
         self.creating.get(namespace).cloned()
     }
 
     pub fn plan(&mut self, uid: &str, pods: &Cache<Pod>, now: Timestamp) -> Plan {
-        let Some(Entry { kind, key, set, memory, sent }) = self.sets.get_mut(uid) else { return Plan::default() };
+        let Some(entry) = self.sets.get_mut(uid) else { return Plan::default() };
+        let Entry { kind, key, set, memory, has_asked, .. } = entry;
+        if !std::mem::replace(has_asked, set.rebalances) && set.rebalances {
+            memory.rebalance.call_for_round(now);
+        }
         let member = |pod| pods.get(pod).filter(|_| pod.namespace == key.namespace).map(|view| (pod, &**view));
         let (owned, strays) =
             (self.owned.get(uid).filter_map(member), self.strays.get(&set_term(key, set)).filter_map(member));
-        let mut decision = decide(set, owned, strays, memory, self.eviction_timeout, now);
+        let mut decision = decide(set, owned, strays, &self.hosts, memory, self.eviction_timeout, now);
         let granted = self.ration.take(decision.cover.wanted.len(), now);
         if granted < decision.cover.wanted.len() {
             decision.cover.wanted.truncate(granted);
@@ -151,6 +226,7 @@ impl Replicas {
         if decision.satisfied {
             memory.pace.refusal = None;
         }
+        memory.rebalance = std::mem::take(&mut decision.rebalance.memory);
         memory.cover.returns = std::mem::take(&mut decision.cover.returns);
         let explained = std::mem::take(&mut memory.cover.explained);
         for &(lost @ (_, pod), why) in &decision.cover.exempt {
@@ -167,15 +243,21 @@ impl Replicas {
         }
 
         let writer = Writer { kind, key, set };
-        let (steps, mut writes): (_, Vec<_>) = steps(&decision, &writer, &mut self.random).into_iter().unzip();
-        *sent = steps;
-        writes.extend(decision.status.map(|status| writer.set_status(&status)));
+        let mut steps = steps(&decision, &writer, &mut self.random);
+        let status = decision.status.map(|status| writer.set_status(&status));
+        if let Some(Action::GiveUp { why, .. }) = &decision.rebalance.action {
+            self.events.push(not_rebalanced(entry.subject(), why));
+        }
+        steps.extend(decision.rebalance.action.and_then(|action| entry.move_pod(action, &mut self.random, now)));
+        let (sent, mut writes): (_, Vec<_>) = steps.into_iter().unzip();
+        entry.sent = sent;
+        writes.extend(status);
         Plan { writes, again_after: decision.again_after }
     }
 
     pub fn applied(&mut self, uid: &str, outcomes: &[Outcome]) {
-        let Some(Entry { kind, key, set, memory, sent }) = self.sets.get_mut(uid) else { return };
-        let subject = Subject { api_version: kind.api_version, ..Subject::new(kind.kind, key, uid) };
+        let Some(entry) = self.sets.get_mut(uid) else { return };
+        let (subject, Entry { kind, key, set, memory, sent, .. }) = (entry.subject(), entry);
         // With the random name in it, each attempt would change the status and so call for another.
         let nameless =
             |error: &ApiError, name: String| error.message.replace(&name, &Writer { kind, key, set }.pod_prefix());
@@ -193,6 +275,10 @@ impl Replicas {
             match step {
                 _ if matches!(error.reason, Reason::AlreadyExists | Reason::Conflict | Reason::NotLeader) => {}
                 Step::Create { name } => refusal = Some(("FailedCreate", "creating", nameless(error, name))),
+                Step::StartMove { name } => {
+                    memory.rebalance.refused();
+                    self.events.push(not_rebalanced(subject.clone(), &nameless(error, name)));
+                }
                 Step::Cover { name, .. } => {
                     cover_refusal = Some(("FailedCreate", "creating a spare", nameless(error, name)))
                 }
@@ -222,7 +308,6 @@ fn steps(decision: &Decision<'_>, writer: &Writer<'_>, random: &mut fastrand::Rn
             None => (Step::Create { name }, write),
         });
     }
-    let delete = |(key, pod): Member<'_>| writes::delete(writes::target(PODS, key), Preconditions::uid(&pod.uid), None);
     steps.extend(decision.delete.iter().map(|&pod| (Step::Delete { pod: subject(pod) }, delete(pod))));
     for &Dismissal { pod, kept, is_overdue } in &decision.cover.dismiss {
         steps.push((Step::Dismiss { pod: subject(pod), kept: subject(kept), is_overdue }, delete(pod)));

@@ -7,7 +7,7 @@ use muster_objects::slot::SlotMarks;
 use muster_objects::well_known::{
     COVER_ANNOTATION, COVERS_ANNOTATION, PODS, REPLICA_SETS, REPLICATION_CONTROLLERS, SLOT_ANNOTATION,
 };
-use muster_objects::workload::PodSelector;
+use muster_objects::workload::{PodSelector, REPLACES_ANNOTATION};
 use muster_objects::{Condition, Key, Labels, Meta, OwnerReference, names};
 use muster_proto::v1::{Owner, Preconditions, Write};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -35,6 +35,7 @@ pub const REPLICA_SET: Kind = Kind { resource: REPLICA_SETS, api_version: "apps/
 pub struct Set {
     pub metadata: Meta,
     pub refuses_cover: bool,
+    pub rebalances: bool,
     /// Whether its status has `terminatingReplicas`, which a Deployment that recreates waits on.
     pub counts_terminating: bool,
     pub spec: Spec,
@@ -53,16 +54,26 @@ struct Stored {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Annotated {
-    annotations: SlotMarks,
+    annotations: Marks,
     #[serde(flatten)]
     rest: Meta,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Marks {
+    #[serde(rename = "muster.io/rebalance")]
+    rebalance: String,
+    #[serde(flatten)]
+    slot: SlotMarks,
 }
 
 impl From<Stored> for Set {
     fn from(Stored { kind, metadata, spec, status }: Stored) -> Self {
         Self {
             metadata: metadata.rest,
-            refuses_cover: metadata.annotations.refuses_cover(),
+            refuses_cover: metadata.annotations.slot.refuses_cover(),
+            rebalances: metadata.annotations.rebalance.eq_ignore_ascii_case("true"),
             counts_terminating: *kind == *REPLICA_SET.kind,
             spec,
             status,
@@ -196,6 +207,18 @@ impl Writer<'_> {
 
     /// A new replica, or the spare of a lost pod.
     pub fn create(&self, name: &str, lost: Option<Member<'_>>) -> Write {
+        match lost {
+            Some((key, pod)) => self.marked(name, &[(COVERS_ANNOTATION, &key.name), (SLOT_ANNOTATION, pod.slot())]),
+            None => self.marked(name, &[]),
+        }
+    }
+
+    /// A pod that is to take over from one on another node.
+    pub fn replace(&self, name: &str, (_, old): Member<'_>) -> Write {
+        self.marked(name, &[(REPLACES_ANNOTATION, &old.uid)])
+    }
+
+    fn marked(&self, name: &str, marks: &[(&str, &str)]) -> Write {
         let template = &self.set.spec.template;
         let owner = OwnerReference {
             api_version: self.kind.api_version.into(),
@@ -205,12 +228,10 @@ impl Writer<'_> {
             controller: true,
             block_owner_deletion: true,
         };
-        // The store believes these two from this controller, so a template must not be able to set them.
+        // Others believe these from this controller, so a template must not be able to set them.
         let mut annotations: BTreeMap<_, _> = template.metadata.annotations.iter().collect();
-        annotations.retain(|name, _| ![COVERS_ANNOTATION, SLOT_ANNOTATION].contains(name));
-        if let Some((key, pod)) = lost {
-            annotations.extend([(COVERS_ANNOTATION, &*key.name), (SLOT_ANNOTATION, pod.slot())]);
-        }
+        annotations.retain(|name, _| ![COVERS_ANNOTATION, SLOT_ANNOTATION, REPLACES_ANNOTATION].contains(name));
+        annotations.extend(marks.iter().copied());
         let metadata = NewMeta {
             name,
             generate_name: self.pod_prefix(),

@@ -18,11 +18,18 @@ pub enum Step {
     Delete { pod: Subject },
     Dismiss { pod: Subject, kept: Subject, is_overdue: bool },
     Promote { spare: Subject },
+    StartMove { name: String },
+    FinishMove { old: Subject, new: Subject, message: String },
     ChangeOwner,
 }
 
 pub fn subject((key, pod): Member<'_>) -> Subject {
     Subject::new("Pod", key, &pod.uid)
+}
+
+pub fn not_rebalanced(set: Subject, why: &str) -> Event {
+    let message = format!("The replicas stay where they are until nodes change: {why}");
+    Event { subject: set, severity: Severity::Warning, reason: "NotRebalanced", message }
 }
 
 impl Step {
@@ -32,7 +39,7 @@ impl Step {
         let created = |name: &str| event(set.clone(), "SuccessfulCreate", format!("Created pod: {name}"));
         let deleted = |pod: &Subject| event(set.clone(), "SuccessfulDelete", format!("Deleted pod: {}", pod.key.name));
         match self {
-            Self::Create { name } => vec![created(&name)],
+            Self::Create { name } | Self::StartMove { name } => vec![created(&name)],
             Self::Cover { name, lost } => {
                 vec![created(&name), event(lost, "Covered", format!("Its node is lost. Created the spare {name}"))]
             }
@@ -49,6 +56,7 @@ impl Step {
             Self::Promote { spare } => {
                 vec![event(spare, "Promoted", "No longer a spare: it has no pod to cover".into())]
             }
+            Self::FinishMove { old, new, message } => vec![deleted(&old), event(new, "Rebalanced", message)],
             Self::ChangeOwner => Vec::new(),
         }
     }

@@ -21,7 +21,7 @@ use muster_objects::well_known::{
     CUSTOM_RESOURCE_DEFINITIONS, DEPLOYMENTS, ENDPOINT_SLICES, ENDPOINTS, EVENTS, LIMIT_RANGES, NODES, PODS,
     REPLICA_SETS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS, SERVICES,
 };
-use muster_objects::well_known::{NAMESPACES, SERVICE_ACCOUNTS};
+use muster_objects::well_known::{NAMESPACES, PERSISTENT_VOLUME_CLAIMS, PERSISTENT_VOLUMES, SECRETS, SERVICE_ACCOUNTS};
 use muster_rpc::{Identity, Service};
 
 use crate::record::Record;
@@ -80,6 +80,9 @@ fn rules_of(service: Service) -> &'static [Rule] {
             // `write::cover` lets its patches do nothing but end a cover.
             (&["get", "list", "watch", "create", "patch", "delete"], PODS, ""),
             (PATCH, PODS, OWNERS),
+            // To spread replicas out again.
+            (READ, NODES, ""),
+            (&["create"], PODS, "eviction"),
             // To learn when a refused pod is worth another try.
             (READ, RESOURCE_QUOTAS, ""),
             (READ, LIMIT_RANGES, ""),
@@ -89,13 +92,18 @@ fn rules_of(service: Service) -> &'static [Rule] {
             (&["get", "list", "watch", "patch", "delete"], ANY, ""),
             (PATCH, ANY, OWNERS),
             (&["create"], PODS, ""),
-            (&["create"], muster_objects::well_known::PERSISTENT_VOLUME_CLAIMS, ""),
             (&["create"], CONTROLLER_REVISIONS, ""),
             (&["create"], JOBS, ""),
             (PATCH, DAEMON_SETS, "status"),
             (PATCH, STATEFUL_SETS, "status"),
             (PATCH, JOBS, "status"),
             (PATCH, CRON_JOBS, "status"),
+            // The key for digests of configuration.
+            (&["create"], SECRETS, ""),
+            (&["create"], PERSISTENT_VOLUMES, ""),
+            (&["create"], PERSISTENT_VOLUME_CLAIMS, ""),
+            (PATCH, PERSISTENT_VOLUMES, "status"),
+            (PATCH, PERSISTENT_VOLUME_CLAIMS, "status"),
             (&["create", "update"], ENDPOINTS, ""),
             (&["create", "update"], ENDPOINT_SLICES, ""),
             (&["create"], REPLICA_SETS, ""),
@@ -115,7 +123,6 @@ fn rules_of(service: Service) -> &'static [Rule] {
             (READ, muster_objects::well_known::NAMESPACES, ""),
             (READ, muster_objects::well_known::STORAGE_CLASSES, ""),
             (READ, muster_objects::well_known::PERSISTENT_VOLUMES, ""),
-            (&["get", "list", "watch", "patch"], muster_objects::well_known::PERSISTENT_VOLUME_CLAIMS, ""),
             (PATCH, PODS, "status"),
             RECORD_EVENTS,
         ],

@@ -66,13 +66,13 @@ impl Collector {
 
 /// Asks the store up to which version a resource has not changed since `known`. A mirror of a quiet resource hears of
 /// the store's progress only now and then, but a new watch is told at once.
-async fn unchanged_until(store: Store, id: KindId, collection: Option<Collection>, known: u64) -> (KindId, u64) {
+pub async fn unchanged_until(store: Store, collection: Option<Collection>, known: u64) -> u64 {
     let watch = store.watch(WatchRequest { collection, after_version: known, send_initial: false });
     let first = tokio::time::timeout(CALL_TIMEOUT, async { watch.await.ok()?.next().await?.ok() }).await;
     // To a watch, version zero means the present.
     match first.ok().flatten().filter(|first| known > 0 && first.events.is_empty() && first.resource_version > known) {
-        Some(first) => (id, first.resource_version),
-        None => tokio::time::sleep(ASK_AGAIN).map(|()| (id, known)).await,
+        Some(first) => first.resource_version,
+        None => tokio::time::sleep(ASK_AGAIN).map(|()| known).await,
     }
 }
 
@@ -82,7 +82,7 @@ impl Controller for Collector {
     async fn observe(&mut self) -> Vec<ObjectId> {
         for (id, known) in self.graph.lagging().filter(|(id, _)| self.asking.insert(*id)) {
             let collection = self.graph.resource(id).map(Collection::all);
-            self.answers.push(unchanged_until(self.store.clone(), id, collection, known).boxed());
+            self.answers.push(unchanged_until(self.store.clone(), collection, known).map(move |it| (id, it)).boxed());
         }
         tokio::select! {
             Some((id, update)) = self.feeds.next() => {

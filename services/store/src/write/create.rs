@@ -1,7 +1,7 @@
 //! Creating an object.
 
 use muster_kinds::Kind;
-use muster_objects::well_known::{NAMESPACES, PODS};
+use muster_objects::well_known::{NAMESPACES, PERSISTENT_VOLUME_CLAIMS, PODS};
 use muster_objects::{ApiError, Cause, Key, names, time};
 use muster_proto::v1::CreateRequest;
 use serde_json::Value;
@@ -40,6 +40,8 @@ impl Context<'_> {
             self.fill_priority(name, &mut object)?;
             muster_kinds::tolerate_trouble(&mut object, self.policy.toleration_seconds());
             muster_kinds::fill_from_limit_ranges(&mut object, &self.limit_ranges(&address)?);
+        } else if kind.resource == PERSISTENT_VOLUME_CLAIMS {
+            self.fill_storage_class(&mut object)?;
         }
         warnings.extend(kind.prepare_create(&mut object).map_err(|causes| ApiError::invalid(kind.kind, name, causes))?);
         if self.get(kind, &address.key).is_some() {

@@ -33,6 +33,7 @@ mod quota;
 mod quota_tests;
 mod restrict;
 mod staged;
+mod storage;
 #[cfg(test)]
 mod tests;
 mod update;
@@ -126,6 +127,7 @@ impl Context<'_> {
         self.resolve_alias(&mut draft)?;
         restrict::check(self.caller, &draft)?;
         self.check_escalation(&draft)?;
+        self.check_claim_growth(&draft)?;
         cover::guard(self.caller, &mut draft, is_document)?;
         self.check_limit_ranges(&draft)?;
         self.guard_priority_class(&draft)?;

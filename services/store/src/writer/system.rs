@@ -1,10 +1,11 @@
-//! The objects that always exist: the system namespaces and priority classes, and the Service `kubernetes`.
+//! The objects that a store makes: the system namespaces, the first classes, and the Service `kubernetes`.
 
 use anyhow::{Context, Result, bail};
 use muster_objects::network::first_address;
 use muster_objects::placement::SYSTEM_PRIORITY_CLASSES;
+use muster_objects::storage::{DEFAULT_CLASS_ANNOTATION, LOCAL_PATH_CLASS, LOCAL_PATH_PROVISIONER};
 use muster_objects::well_known::{
-    API_PORT_NAME, API_SERVICE, DEFAULT_NAMESPACE, NAMESPACES, PRIORITY_CLASSES, SERVICES,
+    API_PORT_NAME, API_SERVICE, DEFAULT_NAMESPACE, NAMESPACES, PRIORITY_CLASSES, SERVICES, STORAGE_CLASSES,
 };
 use muster_objects::{ApiError, Reason};
 use muster_proto::v1::write::Operation;
@@ -17,6 +18,7 @@ use super::{Call, Writer};
 use crate::backend::Backend;
 use crate::claims::Pool;
 use crate::journal::Failure;
+use crate::state::Filter;
 use crate::write::{SYSTEM_NAMESPACES, api_service, kind_of};
 
 impl<B: Backend> Writer<B> {
@@ -41,6 +43,7 @@ impl<B: Backend> Writer<B> {
                 writes.push(self.creation_of_api_service());
             }
         }
+        writes.extend(self.first_storage_class());
         self.write_own(writes).await?.context("cannot create the system namespaces and the Service kubernetes")
     }
 
@@ -63,6 +66,19 @@ impl<B: Backend> Writer<B> {
             tracing::warn!(%error, "cannot restore the Service kubernetes");
         }
         Ok(())
+    }
+
+    /// Nothing once there is any class, so that an administrator can put another in its place.
+    fn first_storage_class(&self) -> Option<Write> {
+        let kind = kind_of(STORAGE_CLASSES).ok()?;
+        let class = json!({
+            "metadata": {"name": LOCAL_PATH_CLASS, "annotations": {DEFAULT_CLASS_ANNOTATION: "true"}},
+            "provisioner": LOCAL_PATH_PROVISIONER,
+            "volumeBindingMode": "WaitForFirstConsumer",
+            "allowVolumeExpansion": true,
+        });
+        let has_none = self.state().lock().select(&Filter::namespace(kind, ""), None).next().is_none();
+        has_none.then(|| create(kind.resource, &class))
     }
 
     fn has_api_service(&self) -> bool {
