@@ -8,6 +8,7 @@ mod endpoints;
 mod events;
 mod quota;
 mod volumes;
+mod workloads;
 
 use std::net::SocketAddrV4;
 use std::time::Duration;
@@ -65,6 +66,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             never = config_roll::run(&store) => never,
             never = deployments::run(&store) => never,
             never = budgets::run(&store) => never,
+            never = workloads::run(&store) => never,
             never = quota::run(&store, args.resource_quota_sync_period) => never,
             never = volumes::run(&store) => never,
         }

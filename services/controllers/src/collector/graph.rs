@@ -1,6 +1,7 @@
 //! Who owns whom and which namespaces are ending, and the plan for each object. It does no I/O.
 
 mod definitions;
+mod tracking;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
@@ -92,6 +93,7 @@ impl Graph {
         for Change { key, old, new } in changes {
             let (id, old, new) = ((kind, key), old.as_deref(), new.as_deref());
             self.follow_ownership(&id, old, new, &mut woken);
+            woken.extend(tracking::is_concerned(old, new).then(|| id.clone()));
             self.follow_namespaces(&id, old, new, &mut woken);
             self.follow_definitions(&id, old, new, &mut woken);
         }
@@ -158,7 +160,7 @@ impl Graph {
 
     pub fn plan(&mut self, id: &ObjectId) -> Vec<Write> {
         let Some(object) = self.get(id).cloned() else { return Vec::new() };
-        if let Some(write) = self.finish_cascade(id, &object) {
+        if let Some(write) = self.end_tracking(id, &object).or_else(|| self.finish_cascade(id, &object)) {
             return vec![write];
         }
         if !object.deleting && (self.is_in_ending_namespace(id, &object) || self.is_of_ending_kind(id, &object)) {

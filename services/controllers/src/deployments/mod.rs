@@ -7,7 +7,7 @@ mod rollouts;
 mod sizes;
 mod status;
 pub(crate) mod template;
-mod view;
+pub(crate) mod view;
 
 use std::convert::Infallible;
 
