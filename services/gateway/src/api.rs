@@ -130,6 +130,12 @@ impl Api {
             let store = self.store.on_behalf_of(caller.clone());
             return question.answer(&store, header(&head.headers, CONTENT_TYPE), body).await;
         }
+        if let Some(asked) = crate::metrics::Asked::at(head.uri.path()) {
+            if head.method != Method::GET {
+                return Err(method_not_allowed(&head.method));
+            }
+            return asked.answer(&self.store, &self.credentials, caller, head).await;
+        }
         let route = if route.is_some() { route } else { self.definitions.route(&self.store, head.uri.path()).await? };
         match route {
             Some(Route::Objects(address)) => self.objects(caller, address, head, body).await,

@@ -11,6 +11,7 @@ use crate::catalog::{self, Verb, split_api_version};
 use crate::definitions::Catalog;
 use crate::reviews::{AUTHENTICATION, REVIEWS, Review};
 use crate::route;
+use crate::metrics;
 
 /// The form that describes every resource in one answer.
 pub const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
@@ -104,7 +105,20 @@ fn all(catalog: &Catalog) -> impl Iterator<Item = Resource> {
         categories: json!(custom.defined.definition.categories),
         ..Resource::of(custom.version.kind())
     });
-    catalog::built_in().map(Resource::of).chain(REVIEWS.iter().map(Resource::review)).chain(custom)
+    let metrics = [&metrics::NODE_METRICS, &metrics::POD_METRICS].map(|each| Resource {
+        own: Endpoint {
+            name: each.plural,
+            api_version: metrics::API_VERSION,
+            kind: each.kind,
+            verbs: &[Verb::Get, Verb::List],
+        },
+        singular: "",
+        namespaced: each.namespaced,
+        short_names: Value::Null,
+        categories: Value::Null,
+        parts: Vec::new(),
+    });
+    catalog::built_in().map(Resource::of).chain(REVIEWS.iter().map(Resource::review)).chain(metrics).chain(custom)
 }
 
 fn by_group(catalog: &Catalog) -> Vec<(&'static str, Versions)> {

@@ -58,7 +58,7 @@ fn node_of(pod: &[u8]) -> Result<String, ApiError> {
     Ok(read_stored::<Pod>(pod)?.spec.node_name)
 }
 
-fn kubelet_of(name: &str, node: &[u8]) -> Result<SocketAddr, ApiError> {
+pub fn kubelet_of(name: &str, node: &[u8]) -> Result<SocketAddr, ApiError> {
     #[derive(Deserialize)]
     struct Node {
         metadata: Metadata,

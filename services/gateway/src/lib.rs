@@ -17,6 +17,7 @@ mod https;
 mod kubelets;
 mod list;
 mod logs;
+mod metrics;
 mod negotiate;
 mod openapi;
 mod query;
