@@ -44,7 +44,7 @@ async fn on_nodes(nodes: usize, test: &str, body: impl AsyncFnOnce(&mut Cluster)
             &mut support::cluster()
                 .nodes(nodes)
                 .runtime("cri")
-                .flags([&*archive, pods::pulls::MIRROR_FLAG])
+                .flags([&*archive, pods::pulls::MIRROR_FLAG, pods::usage::QUICK_CHECKS])
                 .start()
                 .await,
         )
@@ -68,6 +68,9 @@ container_tests! {
     the_example_serves_from_an_address_for_each_pod(3) => pods::the_example_serves_from_an_address_for_each_pod;
     exits_decide_the_phase_and_crashes_restart(1) => pods::exits_decide_the_phase_and_crashes_restart;
     a_log_is_followed_to_its_end_and_rotated(1) => pods::a_log_is_followed_to_its_end_and_rotated;
+    use_is_measured_and_a_storage_limit_evicts(1) => pods::usage::use_is_measured_and_a_storage_limit_evicts;
+    devices_reach_containers_and_outlast_a_kubelet(1) => use_devices;
+    a_full_volume_evicts_and_a_kill_for_memory_is_an_event(1) => go_over_limits;
     deletion_sends_sigterm_and_then_ends_every_process(1) => pods::deletion_sends_sigterm_and_then_ends_every_process;
     a_new_kubelet_adopts_pods_and_learns_what_it_missed(1) => pods::a_new_kubelet_adopts_pods_and_learns_what_it_missed;
     a_stopped_cluster_leaves_nothing_on_the_machine_and_starts_its_pods_again(1) => stop_and_start;
@@ -97,6 +100,27 @@ container_tests! {
 
 fn containerd(cluster: &Cluster) -> u32 {
     cluster.processes().into_iter().find(|each| each.service == "containerd").unwrap().pid
+}
+
+async fn use_devices(cluster: &Cluster) {
+    pods::devices::devices_reach_containers_and_outlast_a_kubelet(cluster, "/dev/widget").await;
+}
+
+async fn go_over_limits(cluster: &Cluster) {
+    let mut filler = script(cluster, "filler", "Always", "head -c 2000000 /dev/urandom >/data/file; exec sleep 3600");
+    filler["spec"]["volumes"] = json!([{"name": "data", "emptyDir": {"sizeLimit": "1Mi"}}]);
+    filler["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
+    cluster.create("pods", &filler).await;
+    let mut hog = script(cluster, "hog", "OnFailure", "exec dd if=/dev/zero of=/dev/null bs=64M count=1");
+    hog["spec"]["containers"][0]["resources"] = json!({"limits": {"memory": "32Mi"}});
+    cluster.create("pods", &hog).await;
+    let status = ended(cluster, "filler").await["status"].take();
+    assert_eq!(
+        [&status["reason"], &status["message"]],
+        ["Evicted", "Usage of EmptyDir volume \"data\" exceeds the limit \"1Mi\". "]
+    );
+    let tells = |event: &Value| event["reason"] == "OOMKilled" && event["involvedObject"]["name"] == "hog";
+    until("an event", async || cluster.items("events").await, |events| events.iter().any(tells)).await;
 }
 
 async fn stop_and_start(cluster: &mut Cluster) {

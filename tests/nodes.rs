@@ -2,6 +2,10 @@
 
 #![cfg(test)]
 
+#[path = "nodes/inside.rs"]
+mod inside;
+#[path = "nodes/pressure.rs"]
+mod pressure;
 mod support;
 
 use std::collections::BTreeMap;

@@ -54,6 +54,17 @@ async fn a_log_is_followed_to_its_end_and_rotated() {
 }
 
 #[tokio::test]
+async fn use_is_measured_and_a_storage_limit_evicts() {
+    let cluster = support::cluster().nodes(1).flags([pods::usage::QUICK_CHECKS]).start().await;
+    pods::usage::use_is_measured_and_a_storage_limit_evicts(&cluster).await;
+}
+
+#[tokio::test]
+async fn devices_reach_containers_and_outlast_a_kubelet() {
+    pods::devices::devices_reach_containers_and_outlast_a_kubelet(&one_node().await, "/dev/zero").await;
+}
+
+#[tokio::test]
 async fn deletion_sends_sigterm_and_then_ends_every_process() {
     pods::deletion_sends_sigterm_and_then_ends_every_process(&one_node().await).await;
 }

@@ -2,12 +2,14 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+pub mod devices;
 pub mod faults;
 pub mod lifecycle;
 pub mod probes;
 #[allow(dead_code, reason = "the `process` runtime has no images")]
 pub mod pulls;
 pub mod supplies;
+pub mod usage;
 #[allow(dead_code, reason = "the `process` runtime has no mounts")]
 pub mod volumes;
 

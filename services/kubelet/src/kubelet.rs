@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use muster_control::Store;
@@ -13,9 +14,11 @@ use muster_rpc::{ServiceFlags, StoreFlags};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::agent::{Agent, LocalProxy, Saved, StaticFlags, Supplier};
-use crate::logs::Changes;
+use crate::devices::Devices;
+use crate::logs::{Changes, Rotation};
 use crate::machine::capacity::{DEFAULT_MAX_PODS, Reservation};
 use crate::machine::network::{self, PodRange};
+use crate::machine::vitals::Vitals;
 use crate::machine::{Gauge, Machine, system};
 use crate::node::Node;
 use crate::pod_flags::PodFlags;
@@ -24,6 +27,7 @@ use crate::registration::Disowned;
 use crate::runtime::cri::{self, Cri, RegistryMirror, check_cri};
 use crate::runtime::process::Processes;
 use crate::runtime::{Runtime, Wakes};
+use crate::warden::{Policy, Warden};
 
 /// Run one machine's pods, and report what the machine has
 #[derive(Debug, clap::Args)]
@@ -66,6 +70,14 @@ pub struct Args {
     /// Resources kept for the kubelet and the runtime, in the same form
     #[arg(long, value_name = "RESOURCE=QUANTITY,...")]
     kube_reserved: Option<Reservation>,
+    #[command(flatten)]
+    eviction: Policy,
+    #[command(flatten)]
+    log_rotation: Rotation,
+    /// Folder for kubelet.sock and the device plugins' sockets. Most plugins expect /var/lib/kubelet/device-plugins
+    /// [default: DIR/device-plugins]
+    #[arg(long, value_name = "DIR")]
+    device_plugin_dir: Option<PathBuf>,
     /// The most pods that may run here
     #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_PODS, value_parser = clap::value_parser!(u32).range(1..))]
     max_pods: u32,
@@ -118,12 +130,14 @@ fn label(text: &str) -> Result<(String, String), String> {
 
 /// SIGTERM and SIGINT leave the pods running, for the next kubelet to adopt. SIGUSR1 stops them first.
 pub async fn run(args: Args) -> Result<()> {
+    muster_telemetry::recent::keep();
     let mut leave = std::pin::pin!(stop_signal()?);
     let mut shut_down = signal(SignalKind::user_defined1()).context("cannot handle SIGUSR1")?;
     let (credentials, server) = args.service.open()?;
     let identity = credentials.identity();
     let name = identity.node_name().with_context(|| format!("--credentials: {:?} is not a node", identity.user()))?;
     args.check_paths()?;
+    args.eviction.check()?;
     let uses_cri = args.uses_cri()?;
     if let Some(flag) = args.pods.needing_containers().filter(|_| !uses_cri) {
         bail!("{flag} cannot be used with the process runtime");
@@ -145,6 +159,7 @@ pub async fn run(args: Args) -> Result<()> {
             image_archives: &args.image_archive,
             image_dir: args.image_dir.as_deref(),
             mirrors: &args.registry_mirror,
+            rotation: args.log_rotation,
             resolv_conf: args.resolv_conf.as_deref().unwrap_or(Path::new("/etc/resolv.conf")),
         };
         tokio::select! {
@@ -155,18 +170,28 @@ pub async fn run(args: Args) -> Result<()> {
         tracing::warn!(
             "the process runtime runs each container's command on this machine, with no image and no isolation"
         );
-        Box::new(Processes::open(&data_dir, wakes.clone())?)
+        Box::new(Processes::open(&data_dir, args.log_rotation, wakes.clone())?)
     };
     let supplier = Supplier::open(&data_dir, &store, &wakes, uses_cri).await?;
     let range = Some(RangeKeeper::new(&data_dir, args.pod_cidr));
     let saved = Some(Saved::new(&data_dir));
-    let gauge = Gauge::Machine { data_dir: data_dir.clone(), max_pods: args.max_pods };
+    let vitals = Arc::new(Vitals::new(Path::new("/"), &data_dir));
+    let gauge = Gauge::Machine { vitals: vitals.clone(), max_pods: args.max_pods };
     let reservations = args.system_reserved.into_iter().chain(args.kube_reserved).collect();
-    let machine = Machine::measure(name, address, system::describe(), gauge, reservations);
+    let machine =
+        Machine::measure(name, address, system::describe(), gauge, reservations).evicting_at(args.eviction.hard());
     let agent = Agent::new(machine, runtime, store, saved);
     agent.supplier.get_or_init(|| supplier);
     agent.policy.get_or_init(|| args.pods.policy());
+    let sockets = args.device_plugin_dir.clone().unwrap_or_else(|| data_dir.join("device-plugins"));
+    match Devices::start(agent.machine.clone(), &data_dir, &sockets) {
+        Ok(devices) => drop(agent.devices.set(devices)),
+        // Some shared folders cannot hold a socket, and most nodes have no plugin.
+        Err(error) if args.device_plugin_dir.is_none() => tracing::warn!("{error:#}"),
+        Err(error) => return Err(error.context("--device-plugin-dir")),
+    }
     agent.open_static_pods(args.static_pods, &data_dir).await?;
+    let warden = Warden::start(agent.clone(), vitals, args.eviction).await?;
     if let Some(port) = args.proxy_port {
         let host = Some(server.address()?.ip()).filter(|host| !host.is_unspecified()).unwrap_or(address);
         agent.proxy.get_or_init(|| LocalProxy { address: (host, port).into(), credentials: credentials.clone() });
@@ -190,6 +215,7 @@ pub async fn run(args: Args) -> Result<()> {
             agent.save().await;
             return Ok(());
         }
+        () = Box::pin(warden.run()) => {}
         ended = node.run(()) => {
             if ended.as_ref().is_err_and(|error| error.is::<Disowned>()) {
                 agent.forget_saved().await;

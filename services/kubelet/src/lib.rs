@@ -8,10 +8,12 @@
 //! | `agent` | The loop between the store, the rules and the runtime |
 //! | `supplies`, `volumes` | What pods take from the store, and their folders and mounts on the node |
 //! | `probes` | The checks of running containers |
+//! | `warden`, `stats`, `devices` | Pressure and eviction, what is in use, and device plugins |
 //! | `server`, `registration`, `pod_range` | The gRPC services, the Node object, and the addresses that it assigns |
 
 mod agent;
 mod builtin;
+mod devices;
 mod kubelet;
 mod logs;
 mod machine;
@@ -25,11 +27,13 @@ mod registration;
 mod runtime;
 mod server;
 mod simulation;
+mod stats;
 mod supplies;
 mod support;
 #[cfg(test)]
 mod testing;
 mod volumes;
+mod warden;
 
 pub use builtin::{Builtin, run_builtin};
 pub use kubelet::{Args, RuntimeChoice, run};

@@ -77,7 +77,7 @@ mod tests {
     use crate::testing::folder_with;
 
     async fn start(data_dir: &Path, given: Option<&str>) -> (RangeKeeper, Processes) {
-        let runtime = Processes::open(data_dir, Wakes::default()).unwrap();
+        let runtime = Processes::open(data_dir, crate::logs::Rotation::default(), Wakes::default()).unwrap();
         let mut keeper = RangeKeeper::new(data_dir, given.map(|text| text.parse().unwrap()));
         keeper.resume(&runtime).await.unwrap();
         (keeper, runtime)

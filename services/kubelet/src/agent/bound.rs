@@ -16,7 +16,6 @@ pub struct Bound {
     pub uid: Uid,
     pub json: Bytes,
     /// It takes no room: it has ended, or was refused.
-    #[expect(dead_code, reason = "eviction will read it")]
     pub is_finished: bool,
 }
 

@@ -4,6 +4,7 @@
 //! Each pod has its own worker, so none delays another, and a worker ends once its pod is settled.
 
 mod bound;
+mod care;
 mod drain;
 mod last_words;
 mod outbox;
@@ -44,6 +45,7 @@ pub use self::statics::StaticFlags;
 use self::statics::Statics;
 pub use self::supply::Supplier;
 use self::worker::Worker;
+use crate::devices::Devices;
 use crate::machine::Machine;
 use crate::pod::spec::{self, MIN_GRACE};
 use crate::runtime::{Runtime, Uid, Wakes, Woken};
@@ -72,6 +74,8 @@ pub struct Agent {
     pub policy: OnceLock<Policy>,
     /// Set at start, unless the node is simulated.
     pub supplier: OnceLock<Box<Supplier>>,
+    /// Set at start, on a real node that can listen for device plugins.
+    pub devices: OnceLock<Arc<Devices>>,
     outbox: Outbox,
     events: Option<Recorder>,
     probers: Probers,
@@ -93,6 +97,7 @@ impl Agent {
             proxy: OnceLock::new(),
             policy: OnceLock::new(),
             supplier: OnceLock::new(),
+            devices: OnceLock::new(),
             outbox: Outbox::start(&store),
             probers: Probers::default(),
             roster: Roster::new(is_real).into(),
@@ -204,7 +209,7 @@ impl Agent {
     }
 
     /// `container` is empty for an event about the whole pod.
-    fn event(&self, pod: &Subject, container: &str, severity: Severity, reason: &'static str, message: String) {
+    pub fn event(&self, pod: &Subject, container: &str, severity: Severity, reason: &'static str, message: String) {
         if let Some(events) = &self.events {
             let field_path = (!container.is_empty()).then(|| format!("spec.containers{{{container}}}"));
             events.record(Subject { field_path, ..pod.clone() }, severity, reason, message);
@@ -239,7 +244,7 @@ impl Agent {
     }
 
     /// Quickly stops and removes a pod's runs and sandboxes, and says whether it had any.
-    async fn clear_away(&self, uid: &Uid) -> Result<bool> {
+    pub async fn clear_away(&self, uid: &Uid) -> Result<bool> {
         let (runtime, seen) = (&self.runtime, self.runtime.observe(uid, None).await?);
         try_join_all(
             seen.runs.iter().filter(|run| run.may_be_running()).map(|run| runtime.stop(uid, &run.id, MIN_GRACE)),

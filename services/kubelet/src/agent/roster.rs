@@ -1,6 +1,6 @@
 //! The pods that are bound to a node: which were admitted, and which have a worker. It does no I/O.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -14,7 +14,8 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
 use super::Bound;
-use crate::pod::admission::{Claim, Ledger};
+use crate::machine::thresholds::Pressure;
+use crate::pod::admission::{Claim, Ledger, objection_under};
 use crate::pod::plan::Bar;
 use crate::runtime::Uid;
 
@@ -101,6 +102,8 @@ pub struct Wanted {
     /// How many lists the store has sent.
     pub lists: u64,
     pub rejection: Option<Bar>,
+    /// When an evicted pod runs out of grace.
+    pub kill_at: Option<Timestamp>,
     pub traceparent: Option<Arc<str>>,
 }
 
@@ -126,6 +129,9 @@ pub struct Roster {
     /// No list from the store has these, or takes them away.
     static_names: HashMap<Key, Uid>,
     ledger: Ledger,
+    pressures: BTreeSet<Pressure>,
+    /// When each evicted pod runs out of grace.
+    evicted: HashMap<Uid, Timestamp>,
     /// Where pods can end by themselves, their objects are needed even while the store is away.
     keeps_objects: bool,
     is_halted: bool,
@@ -142,6 +148,8 @@ impl Roster {
             names: HashMap::new(),
             static_names: HashMap::new(),
             ledger: Ledger::default(),
+            pressures: BTreeSet::new(),
+            evicted: HashMap::new(),
             keeps_objects,
             is_halted: false,
             source: Source::Nowhere,
@@ -222,6 +230,7 @@ impl Roster {
     }
 
     fn vacate(&mut self, uid: Uid) -> Option<Uid> {
+        self.evicted.remove(&uid);
         let slot = self.slots.get_mut(&uid)?;
         (slot.version, slot.json) = (None, None);
         slot.claim.take().inspect(|claim| self.ledger.give_back(claim));
@@ -244,7 +253,9 @@ impl Roster {
         } else if slot.claim.is_none() && slot.rejection.is_none() {
             // The worker reports an object that cannot be read.
             let claim = Claim::of(&entry.json).unwrap_or_default();
-            slot.rejection = self.ledger.objection(&claim, allocatable).filter(|_| !entry.has_started).map(Box::new);
+            let objection =
+                objection_under(&self.pressures, &entry.json).or_else(|| self.ledger.objection(&claim, allocatable));
+            slot.rejection = objection.filter(|_| !entry.has_started).map(Box::new);
             if slot.rejection.is_none() {
                 self.ledger.take(&claim);
                 slot.claim = Some(Box::new(claim));
@@ -279,9 +290,26 @@ impl Roster {
         pods
     }
 
+    pub fn set_pressures(&mut self, pressures: BTreeSet<Pressure>) {
+        self.pressures = pressures;
+    }
+
+    /// A pod that has finished meanwhile keeps its own ending.
+    pub fn evict(&mut self, uid: &Uid, bar: Bar, kill_at: Timestamp) {
+        if let Some(slot) = self.slots.get_mut(uid).filter(|slot| slot.claim.is_some()) {
+            slot.rejection.get_or_insert(Box::new(bar));
+            self.evicted.insert(uid.clone(), kill_at);
+        }
+    }
+
+    /// It takes room, or is gone and still being cleared away.
+    pub fn may_run(&self, uid: &Uid) -> bool {
+        self.slots.get(uid).is_some_and(|slot| slot.claim.is_some() || slot.version.is_none())
+    }
+
     /// Every pod that has an object, in order. Unset on a node that keeps no objects.
     pub fn bound(&self) -> Option<Vec<Bound>> {
-        let pods = self.keeps_objects.then_some(&self.names)?.iter().filter_map(|(key, uid)| {
+        let pods = self.keeps_objects.then_some(&self.names)?.iter().chain(&self.static_names).filter_map(|(key, uid)| {
             let slot = self.slots.get(uid)?;
             let (json, is_finished) = (slot.json.clone()?, slot.claim.is_none());
             Some(Bound { key: key.clone(), uid: uid.clone(), json, is_finished })
@@ -321,6 +349,7 @@ impl Roster {
             is_static: self.static_names.values().any(|each| each == uid),
             lists: self.lists,
             rejection: slot.rejection.as_deref().cloned(),
+            kill_at: self.evicted.get(uid).copied(),
             traceparent: slot.traceparent.clone(),
         })
     }

@@ -71,9 +71,11 @@ impl Worker {
         }
         let Some(image) = self.image(pod, container, attempt).await? else { return Ok(()) };
         let (Resolved { env, command, args }, mounts) = self.resolve(pod, container, sandbox).await?;
+        let devices = self.devices(pod, container).await?;
+        let env = devices.with_env(env);
         self.agent
             .runtime
-            .start(&self.uid, Launch { pod, container, sandbox, image, attempt, streak, command, args, env, mounts })
+            .start(&self.uid, Launch { pod, container, sandbox, image, attempt, streak, command, args, env, mounts, devices })
             .await?;
         self.event(&container.name, Normal, "Created", format_args!("Created container: {}", container.name));
         self.event(&container.name, Normal, "Started", format_args!("Started container {}", container.name));

@@ -177,6 +177,7 @@ impl Worker {
             self.memory.verdicts = self.agent.follow_probes(&self.uid, subject, pod, &seen);
         }
         let (bar, now) = (wanted.rejection.clone().or_else(|| self.bar(pod, &seen)), Timestamp::now());
+        self.memory.kill_at = self.memory.kill_at.into_iter().chain(wanted.kill_at).min();
         let mut plan = Situation::new(pod, &seen, &self.memory, bar.as_ref(), now).plan();
         let is_saved = wanted.source == Source::Checkpoint && !wanted.is_static;
         plan.steps.retain(|step| !(is_saved && step.needs_current_object(pod)));

@@ -1,24 +1,17 @@
 //! Container logs on disk, in the CRI format: one record a line, as `TIME STREAM TAG TEXT`. The tag is `F` where the
 //! container ended its line, and `P` where the line goes on in the next record.
 //!
-//! A log that outgrows [`MAX_FILE_BYTES`] is renamed to `NAME.1`, over the one before.
+//! A full log is renamed to `NAME.1`, after that has been renamed to `NAME.2`, and so on.
 
 mod changes;
 mod reader;
+mod rotation;
 mod writer;
-
-use std::path::{Path, PathBuf};
 
 pub use self::changes::Changes;
 pub use self::reader::{Reader, Selection};
+pub use self::rotation::{Rotation, remove, rotated};
 pub use self::writer::Writer;
-
-/// Kubernetes' default.
-pub const MAX_FILE_BYTES: u64 = 10 << 20;
-
-pub fn rotated(file: &Path) -> PathBuf {
-    file.with_added_extension("1")
-}
 
 #[cfg(test)]
 mod tests {
@@ -52,10 +45,28 @@ mod tests {
     }
 
     #[test]
+    fn a_slow_follower_and_a_long_tail_cross_several_rotations() {
+        let folder = folder_with(&[]);
+        let file = folder.path().join("0.log");
+        let mut writer = Writer::create(&file, Rotation { max_bytes: 1, max_files: 4 }).unwrap();
+        let mut follower = Reader::open(&file, Selection::default()).unwrap();
+        for piece in ["a\n", "b\n", "c\nd", "d\n", "e\n"] {
+            writer.write("stdout", piece.as_bytes()).unwrap();
+        }
+        assert_eq!(drain(&mut follower), "a\nb\nc\ndd\ne\n");
+        let tail = |lines| {
+            drain(&mut Reader::open(&file, Selection { tail_lines: Some(lines), ..Selection::default() }).unwrap())
+        };
+        assert_eq!([1, 2, 9].map(tail), ["e\n", "dd\ne\n", "b\nc\ndd\ne\n"]);
+        remove(&file).unwrap();
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    }
+
+    #[test]
     fn a_follower_misses_nothing_while_the_log_stays_bounded() {
         let folder = folder_with(&[]);
         let file = folder.path().join("0.log");
-        let mut writer = Writer::create(&file, 200).unwrap();
+        let mut writer = Writer::create(&file, Rotation { max_bytes: 200, max_files: 2 }).unwrap();
         let mut reader = Reader::open(&file, Selection::default()).unwrap();
         for number in 0..50 {
             let line = format!("line {number}\nand a half");

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
+use super::rotation::{MOST_FILES, part};
 use crate::support::if_present;
 
 /// Large enough to be efficient, and small enough for many readers at once.
@@ -59,10 +60,9 @@ impl Reader {
             lines_to_skip: 0,
             inside_line: false,
         };
-        reader.files.extend(if_present(File::open(super::rotated(path)))?.map(BufReader::new));
-        reader.open_successor()?;
+        reader.open_successors()?;
         if let Some(tail) = reader.selection.tail_lines {
-            reader.lines_to_skip = reader.count_lines()?.saturating_sub(tail);
+            reader.lines_to_skip = reader.keep_files_with(tail)?.saturating_sub(tail);
         }
         Ok(reader)
     }
@@ -115,35 +115,53 @@ impl Reader {
             if self.files.len() > 1 {
                 self.files.pop_front();
                 self.record.clear();
-            } else if !self.open_successor()? {
+            } else if !self.open_successors()? {
                 return Ok(false);
             }
         }
     }
 
-    /// Queues the file that now has the log's name, unless it is open already.
-    fn open_successor(&mut self) -> io::Result<bool> {
-        let Some(current) = if_present(File::open(&self.path))? else { return Ok(false) };
-        let last = self.files.back().map(|file| file.get_ref().metadata()).transpose()?;
-        let is_new = last.map(|last| last.ino()) != Some(current.metadata()?.ino());
-        self.files.extend(is_new.then(|| BufReader::new(current)));
-        Ok(is_new)
+    /// Queues the parts that are newer than the last one that is open, and says whether there were any.
+    fn open_successors(&mut self) -> io::Result<bool> {
+        let last = self.files.back().map(|file| file.get_ref().metadata()).transpose()?.map(|last| last.ino());
+        let (mut newer, mut follows_gap) = (Vec::<(u64, File)>::new(), false);
+        // From the newest on, the way that a rotation moves them, so that one may be met twice but is not missed.
+        for age in 0..MOST_FILES {
+            let file = if_present(File::open(part(&self.path, age)))?;
+            let inode = file.as_ref().map(File::metadata).transpose()?.map(|found| found.ino());
+            if (inode.is_none() && follows_gap) || (inode.is_some() && inode == last) {
+                break;
+            }
+            follows_gap = inode.is_none();
+            let is_new = newer.iter().all(|(known, _)| Some(*known) != inode);
+            newer.extend(inode.zip(file).filter(|_| is_new));
+        }
+        let has_news = !newer.is_empty();
+        self.files.extend(newer.into_iter().rev().map(|(_, file)| BufReader::new(file)));
+        Ok(has_news)
     }
 
-    fn count_lines(&mut self) -> io::Result<u64> {
-        let (mut ended, mut inside_line) = (0, false);
-        for file in &mut self.files {
-            let mut record = Vec::new();
+    /// Closes the files that come before the last `tail` lines, and counts the lines of the others.
+    fn keep_files_with(&mut self, tail: u64) -> io::Result<u64> {
+        let (mut ended, mut ends_inside_line, mut kept) = (0, None, 0);
+        for file in self.files.iter_mut().rev() {
+            let (mut record, mut inside_line) = (Vec::new(), None);
             while read_record(file, &mut record)? {
                 if let Some(record) = parse(&record) {
                     ended += u64::from(record.ends_line);
-                    inside_line = !record.ends_line;
+                    inside_line = Some(!record.ends_line);
                 }
                 record.clear();
             }
             file.rewind()?;
+            (ends_inside_line, kept) = (ends_inside_line.or(inside_line), kept + 1);
+            // The first line of a file may have begun in the one before.
+            if ended > tail {
+                break;
+            }
         }
-        Ok(ended + u64::from(inside_line))
+        self.files.drain(..self.files.len() - kept);
+        Ok(ended + u64::from(ends_inside_line == Some(true)))
     }
 }
 

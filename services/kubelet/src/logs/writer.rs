@@ -1,28 +1,33 @@
 //! Writes and rotates a log, for the `process` runtime.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
+use super::Rotation;
+
 pub struct Writer {
     path: PathBuf,
     file: File,
     size: u64,
-    max_size: u64,
+    rotation: Rotation,
 }
 
 impl Writer {
-    pub fn create(path: &Path, max_size: u64) -> io::Result<Self> {
-        Ok(Self { path: path.into(), file: File::create(path)?, size: 0, max_size })
+    pub fn create(path: &Path, rotation: Rotation) -> io::Result<Self> {
+        Ok(Self { path: path.into(), file: File::create(path)?, size: 0, rotation })
     }
 
     /// Records output as it comes, so that a line which is not ended yet can be read too.
     pub fn write(&mut self, stream: &str, output: &[u8]) -> io::Result<()> {
-        if self.size >= self.max_size {
-            fs::rename(&self.path, super::rotated(&self.path))?;
-            *self = Self::create(&self.path, self.max_size)?;
+        if self.size >= self.rotation.max_bytes {
+            // If the new file could not be made last time, another shift would only cost an older part.
+            if self.path.exists() {
+                self.rotation.shift(&self.path)?;
+            }
+            *self = Self::create(&self.path, self.rotation)?;
         }
         let (start, mut records) = (format!("{:.9} {stream} ", Timestamp::now()), Vec::new());
         for line in output.split_inclusive(|byte| *byte == b'\n') {

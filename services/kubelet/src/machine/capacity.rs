@@ -9,6 +9,7 @@ use muster_objects::resources::{CPU, EPHEMERAL_STORAGE, MEMORY, PODS};
 use muster_objects::{Quantity, Resources};
 
 use super::cgroup;
+use super::thresholds::{Signal, Thresholds};
 
 /// As in Kubernetes.
 pub const DEFAULT_MAX_PODS: u32 = 110;
@@ -32,6 +33,25 @@ impl Amounts {
 
     pub fn missing(&self) -> Vec<&'static str> {
         REQUIRED.into_iter().filter(|name| !self.0.contains_key(name)).collect()
+    }
+
+    pub fn get(&self, name: &str) -> u64 {
+        self.0.get(name).map_or(0, |amount| amount.unsigned_abs())
+    }
+
+    /// What hard eviction thresholds keep from the pods of a node with this capacity.
+    pub fn margins(&self, thresholds: &Thresholds) -> Reservation {
+        let margins = [(MEMORY, Signal::Memory), (EPHEMERAL_STORAGE, Signal::NodeBytes)].into_iter().filter_map(
+            |(name, signal)| {
+                // In whole kibibytes, so that what is left still reads as a size.
+                Some((name, (thresholds.get(&signal)?.of(self.get(name)) & !1023).try_into().unwrap_or(i64::MAX)))
+            },
+        );
+        Reservation(margins.collect())
+    }
+
+    pub fn exhausted(&self) -> Vec<&'static str> {
+        self.0.iter().filter(|(_, amount)| **amount == 0).map(|(name, _)| *name).collect()
     }
 
     /// Takes a newer measurement, but never forgets an amount because one reading failed.

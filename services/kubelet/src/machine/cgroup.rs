@@ -1,9 +1,10 @@
-//! The limits that the kubelet's own cgroup and its ancestors set, under cgroup v1, v2 or both.
+//! The limits that a process's cgroup and its ancestors set, and what is used of them, under cgroup v1, v2 or both.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::mounts::{self, Mount};
+use super::vitals::{Level, entry};
 
 /// The tightest limits above this process. `None` is no limit.
 #[derive(Debug, Default, PartialEq)]
@@ -14,16 +15,81 @@ pub struct Limits {
 
 /// `root` is `/` outside tests.
 pub fn limits(root: &Path) -> Limits {
-    let memberships = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
-    let mounts = mounts::read(root).unwrap_or_default();
-    let folders = |controller| folders(root, &memberships, &mounts, controller).into_iter();
+    let Cgroups { cpu, memory, .. } = Cgroups::of(root, "self");
     Limits {
-        cpu_millis: folders("cpu").filter_map(|folder| cpu_limit(&folder)).min(),
-        memory: folders("memory").filter_map(|folder| memory_limit(&folder)).min(),
+        cpu_millis: cpu.iter().filter_map(|folder| cpu_limit(folder)).min(),
+        memory: memory.iter().filter_map(|folder| memory_limit(folder)).min(),
     }
 }
 
-/// This process's cgroup and its visible ancestors, in each hierarchy that may hold the controller.
+/// The folders of a process's cgroup and of its ancestors, the nearest first, for each controller.
+pub struct Cgroups {
+    cpu: Vec<PathBuf>,
+    cpu_time: Vec<PathBuf>,
+    memory: Vec<PathBuf>,
+    pids: Vec<PathBuf>,
+}
+
+impl Cgroups {
+    /// `process` is its name under `/proc`.
+    pub fn of(root: &Path, process: &str) -> Self {
+        let memberships = fs::read_to_string(root.join(format!("proc/{process}/cgroup"))).unwrap_or_default();
+        let mounts = mounts::read(root).unwrap_or_default();
+        let [cpu, cpu_time, memory, pids] =
+            ["cpu", "cpuacct", "memory", "pids"].map(|controller| folders(root, &memberships, &mounts, controller));
+        Self { cpu, cpu_time, memory, pids }
+    }
+
+    /// Of the memory controller. Zero if there is none.
+    pub fn version(&self) -> u32 {
+        let has = |file| self.memory.iter().any(|folder| folder.join(file).exists());
+        if has("memory.limit_in_bytes") { 1 } else { 2 * u32::from(has("memory.stat")) }
+    }
+
+    /// Of each that has a limit below `machine` bytes. File cache counts as available, and a tmpfs does not.
+    pub fn memory_below(&self, machine: u64) -> impl Iterator<Item = Level> {
+        self.memory.iter().filter_map(move |folder| {
+            let limit = memory_limit(folder).map(i64::unsigned_abs).filter(|limit| *limit < machine)?;
+            let (charged, caches) = match count(folder, "memory.current") {
+                Some(charged) => (charged, &["active_file", "inactive_file", "slab_reclaimable"][..]),
+                None => (count(folder, "memory.usage_in_bytes")?, &["total_active_file", "total_inactive_file"][..]),
+            };
+            let table = fs::read_to_string(folder.join("memory.stat")).ok()?;
+            let cache = caches.iter().filter_map(|name| entry(&table, name)).sum();
+            Some(Level::after(charged.saturating_sub(cache), limit))
+        })
+    }
+
+    /// Of each that has a limit.
+    pub fn pids(&self) -> impl Iterator<Item = Level> {
+        let level = |folder: &PathBuf| {
+            count(folder, "pids.max").and_then(|limit| Some(Level::after(count(folder, "pids.current")?, limit)))
+        };
+        self.pids.iter().filter_map(level)
+    }
+
+    /// The processes and threads in the one whose name holds a container's ID.
+    pub fn tasks_of(&self, container: &str) -> Option<u64> {
+        let is_its =
+            |folder: &&PathBuf| folder.file_name().is_some_and(|name| name.to_string_lossy().contains(container));
+        self.pids.iter().filter(is_its).find_map(|folder| count(folder, "pids.current"))
+    }
+
+    /// The CPU time of the one with the tightest quota, if any has one.
+    pub fn limited_cpu_nanoseconds(&self) -> Option<u64> {
+        let limited = self.cpu.iter().zip(&self.cpu_time).filter_map(|(cpu, time)| Some((cpu_limit(cpu)?, time)));
+        let (_, folder) = limited.min()?;
+        count(folder, "cpuacct.usage").or_else(|| {
+            Some(entry(&fs::read_to_string(folder.join("cpu.stat")).ok()?, "usage_usec")?.saturating_mul(1000))
+        })
+    }
+}
+
+fn count(folder: &Path, file: &str) -> Option<u64> {
+    fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok()
+}
+
+/// A process's cgroup and its visible ancestors, in each hierarchy that may hold the controller.
 fn folders(root: &Path, memberships: &str, mounts: &[Mount], controller: &str) -> Vec<PathBuf> {
     let names_it = |list: &str| list.split(',').any(|each| each == controller);
     let mut found = Vec::new();

@@ -1,12 +1,44 @@
 //! Whether a node has room for a pod, judged from a slim view that is cheap to read for every change.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use muster_objects::Resources;
+use k8s_openapi::api::core::v1::Pod;
 use muster_objects::pod::{self, ContainerDemand};
+use muster_objects::{Labels, Resources};
 use serde::Deserialize;
 
 use super::plan::Bar;
+use super::spec::PodExt;
+use crate::machine::thresholds::Pressure;
+
+pub const EVICTED: &str = "Evicted";
+/// That of `system-cluster-critical`.
+const CRITICAL_PRIORITY: i32 = 2_000_000_000;
+const MEMORY_PRESSURE_TAINT: &str = "node.kubernetes.io/memory-pressure";
+
+/// Pressure neither evicts such a pod nor keeps it out. Static pods count.
+pub fn is_critical(priority: i32, annotations: &Labels) -> bool {
+    priority >= CRITICAL_PRIORITY
+        || annotations.get("kubernetes.io/config.source").is_some_and(|source| source != "api")
+}
+
+/// Memory pressure keeps out only pods that ask for nothing and do not tolerate it. Any other keeps out all.
+pub fn objection_under(pressures: &BTreeSet<Pressure>, pod_json: &[u8]) -> Option<Bar> {
+    pressures.first()?;
+    let pod: Pod = serde_json::from_slice(pod_json).ok()?;
+    let annotations = pod.metadata.annotations.iter().flatten().map(|(key, value)| (key.as_str(), value.as_str()));
+    let tolerates_memory = pod.spec().tolerations.iter().flatten().any(|toleration| {
+        let [key, effect] = [&toleration.key, &toleration.effect].map(|text| text.as_deref().unwrap_or_default());
+        ["", MEMORY_PRESSURE_TAINT].contains(&key) && ["", "NoSchedule"].contains(&effect)
+    });
+    let is_only_memory = pressures.iter().all(|pressure| *pressure == Pressure::Memory);
+    let is_welcome = is_critical(pod.spec().priority.unwrap_or(0), &annotations.collect())
+        || (is_only_memory && (tolerates_memory || pod.qos_class() != "BestEffort"));
+    let names = Vec::from_iter(pressures.iter().map(|pressure| pressure.name())).join(" ");
+    let message = format!("Pod was rejected: The node had condition: [{names}]. ");
+    (!is_welcome).then(|| Bar::Rejected { reason: EVICTED.into(), message })
+}
 
 /// What a pod takes from its node.
 #[derive(Debug, Default)]
@@ -75,7 +107,7 @@ pub struct Ledger {
 impl Ledger {
     /// Why a claim does not fit, in Kubernetes' words.
     pub fn objection(&self, claim: &Claim, allocatable: &Resources) -> Option<Bar> {
-        // Extended resources are declared on the Node and not measured here, so the scheduler alone counts them.
+        // The scheduler counts extended resources. A container whose devices are missing waits for them.
         let short = claim.resources.shortfalls(allocatable, &self.used).find(|name| !name.contains('/'));
         let (reason, why) = if let Some(name) = short {
             let (wanted, used, capacity) = (claim.resources.get(name), self.used.get(name), allocatable.get(name));
@@ -137,6 +169,22 @@ mod tests {
             reason(&Ledger::default(), &claim(json!({"resources": {"requests": {"example.com/gpu": "1"}}}))),
             None
         );
+    }
+
+    #[test]
+    fn pressure_keeps_out_the_pods_that_kubernetes_does() {
+        let admitted = |spec: Value| {
+            let pod = json!({"spec": spec}).to_string();
+            Pressure::ALL.map(|pressure| objection_under(&[pressure].into(), pod.as_bytes()).is_none())
+        };
+        let (plain, asking) = (json!([{"name": "c"}]), json!([{"name": "c", "resources": {"requests": {"cpu": "1"}}}]));
+        assert_eq!(admitted(json!({"containers": plain})), [false; 3]);
+        assert_eq!(admitted(json!({"containers": asking})), [true, false, false]);
+        assert_eq!(
+            admitted(json!({"containers": plain, "tolerations": [{"operator": "Exists"}]})),
+            [true, false, false]
+        );
+        assert_eq!(admitted(json!({"containers": plain, "priority": CRITICAL_PRIORITY})), [true; 3]);
     }
 
     #[test]

@@ -92,6 +92,7 @@ impl World {
                 assert!(self.seen.runs.iter().all(|run| run.container != container.name || !run.may_be_running()));
                 let (sandbox, image) = (self.seen.ready_sandbox().unwrap(), Image::default());
                 let launch = Launch {
+                    devices: Default::default(),
                     pod,
                     container,
                     sandbox,

@@ -4,8 +4,10 @@
 pub mod cri;
 mod exits;
 mod folders;
+mod grant;
 pub mod process;
 pub mod simulated;
+mod usage;
 mod wakes;
 
 use std::path::PathBuf;
@@ -19,6 +21,8 @@ use muster_proto::v1::Console;
 use serde::{Deserialize, Serialize};
 
 pub use self::folders::PodFolders;
+pub use self::grant::Grant;
+pub use self::usage::{ImageStore, Meter, Usage};
 pub use self::wakes::{Wakes, Woken};
 use crate::machine::network::PodRange;
 
@@ -130,6 +134,8 @@ pub struct Launch<'a> {
     pub command: Vec<String>,
     pub args: Vec<String>,
     pub env: Vec<(String, String)>,
+    /// Its variables are in `env` already.
+    pub devices: Grant,
     /// One for each of the container's `volumeMounts`, in order.
     pub mounts: Vec<MountSource>,
 }
@@ -266,6 +272,16 @@ pub trait Runtime: Send + Sync {
 
     /// Unset for a runtime that cannot let a client into a pod.
     fn streams(&self) -> Option<&dyn Streams> {
+        None
+    }
+
+    /// Unset for a runtime in which nothing really runs.
+    fn meter(&self) -> Option<&dyn Meter> {
+        None
+    }
+
+    /// Unset for a runtime that uses no images.
+    fn image_store(&self) -> Option<&dyn ImageStore> {
         None
     }
 

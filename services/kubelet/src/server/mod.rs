@@ -2,6 +2,7 @@
 
 mod logs;
 mod pods;
+mod stats;
 mod tunnel;
 mod witness;
 
@@ -13,6 +14,7 @@ use muster_objects::ApiError;
 use muster_objects::well_known::{NODES, PODS};
 use muster_proto::v1::node_info_service_server::{NodeInfoService, NodeInfoServiceServer};
 use muster_proto::v1::node_pod_service_server::{NodePodService, NodePodServiceServer};
+use muster_proto::v1::node_stats_service_server::NodeStatsServiceServer;
 use muster_proto::v1::{
     GetNodeInfoRequest, GetNodeInfoResponse, GetPodStatusRequest, GetPodStatusResponse, ListBoundPodsRequest,
     ListBoundPodsResponse, ProbeRequest, ProbeResponse, ReadLogsRequest, ReadLogsResponse, Target, TunnelRequest,
@@ -25,17 +27,20 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::agent::Agent;
 use crate::logs::Changes;
 use crate::pod::spec::PodExt;
+use crate::stats::Sampler;
 
 #[derive(Clone)]
 struct Kubelet {
     agent: Arc<Agent>,
     log_changes: Changes,
+    sampler: Arc<Sampler>,
 }
 
 pub fn with_services(server: Server, credentials: &Credentials, agent: Arc<Agent>, log_changes: Changes) -> Server {
-    let kubelet = Kubelet { agent, log_changes };
+    let kubelet = Kubelet { agent, log_changes, sampler: Arc::default() };
     server
         .with(NodeInfoServiceServer::new(kubelet.clone()))
+        .with(NodeStatsServiceServer::new(kubelet.clone()))
         .with(NodePodServiceServer::new(kubelet))
         .with(witness::service(credentials))
 }

@@ -5,15 +5,18 @@ mod client;
 mod config;
 mod containerd;
 mod extras;
+mod devices;
 mod health;
 mod host;
 mod image_dir;
+mod image_store;
 mod import;
 mod inside;
 mod mirrors;
 mod nested;
 mod observer;
 mod security;
+mod usage;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -36,6 +39,7 @@ use self::containerd::Containerd;
 use self::health::Health;
 pub use self::host::check_cri;
 use self::image_dir::ImageDir;
+use self::image_store::PulledImages;
 use self::import::Importer;
 pub use self::mirrors::RegistryMirror;
 use self::observer::Observer;
@@ -43,7 +47,8 @@ use self::security::Seccomp;
 use super::exits::Exits;
 use super::folders::PodFolders;
 use super::{Executed, Fault, Images, Launch, NO_POD_RANGE, Observed, Runtime, Streams, Uid, Wakes};
-use crate::logs::Changes;
+use super::{ImageStore, Meter};
+use crate::logs::{Changes, Rotation};
 use crate::machine::mounts;
 use crate::machine::network::PodRange;
 use crate::pod::names::{self, Resolver};
@@ -61,12 +66,14 @@ pub struct Settings<'a> {
     pub resolv_conf: &'a Path,
     pub cgroup_driver: Option<CgroupDriver>,
     pub seccomp_default: bool,
+    pub rotation: Rotation,
 }
 
 pub struct Cri {
     client: Client,
     translator: Translator,
     observer: Observer,
+    pulled: PulledImages,
     health: Arc<Mutex<Health>>,
     range: Mutex<Option<PodRange>>,
     resolv_conf: PathBuf,
@@ -144,9 +151,21 @@ impl Cri {
             id_prefix,
             exits: Exits::new(wakes.clone()),
             log_changes,
+            rotation: settings.rotation,
         };
+        let pulled = PulledImages::open(&client, settings.data_dir).await;
         let resolv_conf = settings.resolv_conf.into();
-        Ok(Self { client, translator, observer, health, range: Mutex::default(), resolv_conf, wakes, private: None })
+        Ok(Self {
+            client,
+            translator,
+            observer,
+            pulled,
+            health,
+            range: Mutex::default(),
+            resolv_conf,
+            wakes,
+            private: None,
+        })
     }
 
     fn bare(&self, id: &str) -> String {
@@ -266,10 +285,11 @@ impl Runtime for Cri {
         let not_created = |error| Fault::new("CreateContainerError", error);
         self.prepare_files(uid, &launch).await.map_err(not_created)?;
         let extras = self.extras(uid, &launch).await.map_err(not_created)?;
+        let grant = launch.devices.clone();
         let request = CreateContainerRequest {
             pod_sandbox_id: launch.sandbox.id.clone(),
             sandbox_config: Some(self.translator.sandbox(uid, launch.pod, launch.sandbox.attempt)),
-            config: Some(extras.add_to(self.translator.container(uid, launch)?)),
+            config: Some(devices::granted(extras.add_to(self.translator.container(uid, launch)?), grant)),
         };
         let container_id =
             call(self.client.runtime().create_container(request)).await.map_err(not_created)?.container_id;
@@ -294,6 +314,14 @@ impl Runtime for Cri {
 
     fn streams(&self) -> Option<&dyn Streams> {
         Some(self)
+    }
+
+    fn meter(&self) -> Option<&dyn Meter> {
+        Some(&self.observer)
+    }
+
+    fn image_store(&self) -> Option<&dyn ImageStore> {
+        Some(&self.pulled)
     }
 
     async fn remove(&self, _: &Uid, id: &str) -> Result<()> {

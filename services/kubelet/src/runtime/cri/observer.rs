@@ -21,7 +21,7 @@ use tokio::time::sleep;
 
 use super::client::{CALL_TIMEOUT, Client, call, call_if_present};
 use super::config::{IMAGE_ANNOTATION, NODE_LABEL, STREAK_ANNOTATION, UID_LABEL};
-use crate::logs::{self, Changes};
+use crate::logs::{Changes, Rotation};
 use crate::runtime::exits::{Exits, Process};
 use crate::runtime::{Exit, Observed, Run, Sandbox, State, Uid};
 
@@ -39,6 +39,7 @@ pub struct Observer {
     pub id_prefix: String,
     pub exits: Exits,
     pub log_changes: Changes,
+    pub rotation: Rotation,
 }
 
 impl Observer {
@@ -155,8 +156,11 @@ impl Observer {
     /// A log that is absent was renamed by a rotation that did not finish, and the runtime still writes to the old one.
     async fn rotate(&self, id: &str, log: &Path) -> Result<()> {
         match crate::support::if_present(tokio::fs::metadata(log).await)? {
-            Some(found) if found.len() < logs::MAX_FILE_BYTES => return Ok(()),
-            Some(_) => tokio::fs::rename(log, logs::rotated(log)).await?,
+            Some(found) if found.len() < self.rotation.max_bytes => return Ok(()),
+            Some(_) => {
+                let (rotation, log) = (self.rotation, log.to_owned());
+                crate::support::blocking(move || Ok(rotation.shift(&log)?)).await?;
+            }
             None => {}
         }
         call(self.client.runtime().reopen_container_log(ReopenContainerLogRequest { container_id: id.into() }))
@@ -176,13 +180,18 @@ async fn confirmed_end<F: Future<Output = Result<bool>>>(process: Option<Process
     }
 }
 
-/// The process that a verbose status names, if its cgroup proves that the number means the same here.
-fn process_in(info: &HashMap<String, String>, id: &str) -> Option<Process> {
+/// The process number in a verbose status, which may be of another PID namespace.
+pub fn pid_in(info: &HashMap<String, String>) -> Option<u32> {
     #[derive(Deserialize)]
     struct Info {
         pid: u32,
     }
-    let Info { pid } = serde_json::from_str(info.get("info")?).ok()?;
+    serde_json::from_str::<Info>(info.get("info")?).ok().map(|info| info.pid)
+}
+
+/// The process that a verbose status names, if its cgroup proves that the number means the same here.
+fn process_in(info: &HashMap<String, String>, id: &str) -> Option<Process> {
+    let pid = pid_in(info)?;
     let process = Process::open(pid).ok()?;
     std::fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?.contains(id).then_some(process)
 }

@@ -5,6 +5,7 @@ mod execute;
 mod record;
 pub mod shim;
 mod unsupported;
+mod usage;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -26,6 +27,7 @@ use self::record::Order;
 use super::exits::{Exits, Process};
 use super::folders::PodFolders;
 use super::{Executed, Exit, Fault, Launch, NO_POD_RANGE, Observed, Runtime, Sandbox, Uid, Wakes};
+use crate::logs::Rotation;
 use crate::machine::network::PodRange;
 use crate::pod::spec::PodExt;
 use crate::support::{blocking, digest, if_present, lock, names_in};
@@ -40,6 +42,7 @@ const SHIM_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Processes {
     folders: PodFolders,
     executable: PathBuf,
+    rotation: Rotation,
     /// The second byte of its pods' addresses.
     loopback_part: u8,
     addresses: Mutex<Addresses>,
@@ -55,7 +58,7 @@ struct Addresses {
 
 impl Processes {
     /// Adopts whatever an earlier kubelet left in the data directory.
-    pub fn open(data_dir: &Path, wakes: Wakes) -> Result<Self> {
+    pub fn open(data_dir: &Path, rotation: Rotation, wakes: Wakes) -> Result<Self> {
         // Clusters on one machine share its loopback and may be given the same range, so the folder picks the /16.
         let loopback_part = 1 + (digest(data_dir.as_os_str().as_bytes()) % 254) as u8;
         let folders = PodFolders::new(data_dir);
@@ -70,7 +73,7 @@ impl Processes {
         }
         let executable = std::env::current_exe().context("cannot find this executable")?;
         let addresses = Addresses { range: None, taken, last: Ipv4Addr::UNSPECIFIED }.into();
-        Ok(Self { folders, executable, loopback_part, addresses, exits: Exits::new(wakes.clone()), wakes })
+        Ok(Self { folders, executable, rotation, loopback_part, addresses, exits: Exits::new(wakes.clone()), wakes })
     }
 
     fn run_folder(&self, uid: &str, id: &str) -> PathBuf {
@@ -106,6 +109,7 @@ impl Processes {
             env: defaults.into_iter().map(|(name, value)| (name.into(), value)).chain(launch.env).collect(),
             working_dir: own_dir.join(container.working_dir.as_deref().unwrap_or_default()),
             log_file: self.folders.log_file(uid, &container.name, launch.attempt),
+            rotation: self.rotation,
             keep_input_open: container.stdin == Some(true),
             no_new_privileges: container
                 .security_context
@@ -238,6 +242,10 @@ impl Runtime for Processes {
     }
 
     async fn start(&self, uid: &Uid, launch: Launch<'_>) -> Result<(), Fault> {
+        if let Some(path) = launch.devices.needs_container() {
+            let why = format!("this node (runtime: process) cannot provide a device plugin's {path:?}");
+            return Err(Fault::new(Fault::CONFIG, why));
+        }
         self.spawn_shim(uid, self.order(uid, launch)).await.map_err(|error| Fault::new("RunContainerError", error))
     }
 
@@ -267,6 +275,10 @@ impl Runtime for Processes {
 
     async fn execute(&self, uid: &Uid, id: &str, command: &[String], time: Duration) -> Result<Option<Executed>> {
         execute::beside(&self.run_folder(uid, id), command, time).await
+    }
+
+    fn meter(&self) -> Option<&dyn super::Meter> {
+        Some(&self.folders)
     }
 
     async fn remove(&self, uid: &Uid, id: &str) -> Result<()> {

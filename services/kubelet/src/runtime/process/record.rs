@@ -28,6 +28,8 @@ pub struct Order {
     pub env: Vec<(String, String)>,
     pub working_dir: PathBuf,
     pub log_file: PathBuf,
+    #[serde(default)]
+    pub rotation: crate::logs::Rotation,
     pub keep_input_open: bool,
     pub no_new_privileges: bool,
 }

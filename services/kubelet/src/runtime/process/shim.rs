@@ -60,7 +60,7 @@ pub async fn run(folder: &Path) -> Result<()> {
 fn start(order: &Order) -> Result<(Child, logs::Writer)> {
     process::setsid().context("cannot start a session")?;
     process::set_child_subreaper(Some(process::getpid())).context("cannot adopt orphans")?;
-    let log = logs::Writer::create(&order.log_file, logs::MAX_FILE_BYTES).context("cannot create the log")?;
+    let log = logs::Writer::create(&order.log_file, order.rotation).context("cannot create the log")?;
     let mut command = prepare(order, &order.words)?;
     command.process_group(0);
     command
