@@ -64,8 +64,6 @@ struct Metadata {
     name: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     namespace: String,
-    #[serde(skip_serializing)]
-    uid: String,
     #[serde(skip_serializing_if = "Labels::is_empty")]
     labels: Labels,
 }
@@ -192,7 +190,12 @@ impl<'a> Asked<'a> {
     /// Unset for a pod of which nothing runs.
     fn row<'s>(&self, Subject { metadata, .. }: &'s Subject, stats: &'s GetStatsResponse) -> Option<Row<'s>> {
         let used = if self.of.namespaced {
-            let containers = &stats.pods.iter().find(|pod| pod.uid == metadata.uid)?.containers;
+            // By name, since a static pod and its mirror differ in UID.
+            let containers = &stats
+                .pods
+                .iter()
+                .find(|pod| pod.name == metadata.name && pod.namespace == metadata.namespace)?
+                .containers;
             containers.iter().map(|each| (&*each.name, each.cpu_nanocores, each.memory_working_set_bytes)).collect()
         } else {
             stats.node.as_ref().map(|node| vec![("", node.cpu_nanocores, node.memory_working_set_bytes)])?

@@ -13,6 +13,7 @@ use muster_proto::v1::{Preconditions, Target, Write};
 use super::RETRY;
 use super::roster::Wanted;
 use super::worker::{Job, Worker};
+use crate::pod::admission::EVICTED;
 use crate::pod::ending::DEADLINE_EXCEEDED;
 use crate::pod::plan::{Bar, Situation};
 use crate::pod::spec::{PodExt, container_statuses};
@@ -125,9 +126,16 @@ impl Worker {
 
     /// Records an event for each obstacle that the stored status does not show yet.
     fn announce(&self, situation: &Situation, status: &PodStatus) {
-        if let Some(Bar::Rejected { reason, message }) = situation.bar {
-            let known =
-                ["OutOfcpu", "OutOfmemory", "OutOfpods", "OutOfephemeral-storage", "NodePorts", sysctls::FORBIDDEN];
+        if let Some(Bar::Rejected { reason, message }) = situation.bar.filter(|_| status.reason.is_some()) {
+            let known = [
+                "OutOfcpu",
+                "OutOfmemory",
+                "OutOfpods",
+                "OutOfephemeral-storage",
+                "NodePorts",
+                EVICTED,
+                sysctls::FORBIDDEN,
+            ];
             let reason = known.into_iter().find(|known| known == reason);
             return self.event("", Warning, reason.unwrap_or("OutOfResource"), format_args!("{message}"));
         }

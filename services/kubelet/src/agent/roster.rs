@@ -309,11 +309,12 @@ impl Roster {
 
     /// Every pod that has an object, in order. Unset on a node that keeps no objects.
     pub fn bound(&self) -> Option<Vec<Bound>> {
-        let pods = self.keeps_objects.then_some(&self.names)?.iter().chain(&self.static_names).filter_map(|(key, uid)| {
-            let slot = self.slots.get(uid)?;
-            let (json, is_finished) = (slot.json.clone()?, slot.claim.is_none());
-            Some(Bound { key: key.clone(), uid: uid.clone(), json, is_finished })
-        });
+        let pods =
+            self.keeps_objects.then_some(&self.names)?.iter().chain(&self.static_names).filter_map(|(key, uid)| {
+                let slot = self.slots.get(uid)?;
+                let (json, is_finished) = (slot.json.clone()?, slot.claim.is_none());
+                Some(Bound { key: key.clone(), uid: uid.clone(), json, is_finished })
+            });
         let mut pods: Vec<_> = pods.collect();
         pods.sort_by(|one, other| one.key.cmp(&other.key));
         Some(pods)

@@ -13,6 +13,8 @@ use super::spec::PodExt;
 use crate::machine::thresholds::Pressure;
 
 pub const EVICTED: &str = "Evicted";
+/// Starts the message of an eviction that the pod's own limits are not the cause of.
+pub const LOW_ON_RESOURCE: &str = "The node was low on resource";
 /// That of `system-cluster-critical`.
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 const MEMORY_PRESSURE_TAINT: &str = "node.kubernetes.io/memory-pressure";

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::PodCondition;
 use muster_objects::pod::Phase;
 
+use super::admission::LOW_ON_RESOURCE;
 use super::history::Track;
 use super::plan::{Bar, Situation};
 use super::spec::{PodExt, Role};
@@ -31,6 +33,18 @@ impl Situation<'_> {
                 .is_overdue()
                 .then_some((DEADLINE_EXCEEDED, "Pod was active on the node longer than the specified deadline")),
         }
+    }
+
+    /// Tells a Job's failure policy that the node is to blame, and not the pod.
+    pub fn disruption(&self) -> Option<PodCondition> {
+        let (_, message) = self.failure().filter(|(_, message)| message.starts_with(LOW_ON_RESOURCE))?;
+        Some(PodCondition {
+            type_: "DisruptionTarget".into(),
+            status: "True".into(),
+            reason: Some("TerminationByKubelet".into()),
+            message: Some(message.into()),
+            ..PodCondition::default()
+        })
     }
 
     /// From `activeDeadlineSeconds`.

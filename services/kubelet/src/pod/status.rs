@@ -204,7 +204,7 @@ impl Situation<'_> {
                 ..PodCondition::default()
             }
         };
-        faults.into_iter().map(condition).collect()
+        faults.into_iter().map(condition).chain(self.disruption()).collect()
     }
 
     fn closed_gates(&self) -> Option<WhyNot> {

@@ -24,6 +24,7 @@ use self::tenant::{Holdings, Tenant};
 use crate::agent::{Agent, Bound};
 use crate::machine::thresholds::{Pressure, Signal};
 use crate::machine::vitals::{Level, Vitals};
+use crate::pod::admission::LOW_ON_RESOURCE;
 use crate::runtime::{PodFolders, Uid};
 use crate::stats::storage::Storage;
 use crate::stats::{self, usage_of};
@@ -231,7 +232,7 @@ impl Warden {
             let [threshold, available, used, requested] =
                 [shortage.threshold, shortage.available, candidate.used, candidate.requested].map(show);
             let message = format!(
-                "The node was low on resource: {resource}. Threshold quantity: {threshold}, available: {available}. \
+                "{LOW_ON_RESOURCE}: {resource}. Threshold quantity: {threshold}, available: {available}. \
                  The pod was using {used}, request is {requested}. "
             );
             self.evict(pod, message, shortage.is_hard);
