@@ -1,6 +1,6 @@
 //! Kubelets with real containers. Each test runs in namespaces of its own, with a containerd for each node.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+#![cfg(test)]
 
 #[path = "pods/confinement.rs"]
 mod confinement;

@@ -1,6 +1,6 @@
 //! Kubelets with the `process` runtime and simulated nodes, neither of which needs root.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+#![cfg(test)]
 
 mod pods;
 #[path = "pods/statics.rs"]

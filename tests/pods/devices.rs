@@ -115,7 +115,9 @@ async fn serve(cluster: &Cluster, widgets: &Widgets) {
     let incoming =
         stream::unfold(listener, async |listener| Some((listener.accept().await.map(|(stream, _)| stream), listener)));
     tokio::spawn(Server::builder().serve_with_incoming(DevicePluginServer::new(widgets.clone()), incoming));
-    until("registered", async || register(cluster, "v1beta1", "widgets.sock", RESOURCE).await, Result::is_ok).await;
+    until("registered", async || register(cluster, "v1beta1", "widgets.sock", RESOURCE).await, Result::is_ok)
+        .await
+        .unwrap();
 }
 
 async fn await_counts(cluster: &Cluster, counts: [&str; 2]) {

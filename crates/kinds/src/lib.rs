@@ -44,8 +44,8 @@ mod table;
 mod unheeded;
 mod workload;
 
-pub use cron_job::{Schedule, time_zone};
 pub use alias::{Alias, aliases};
+pub use cron_job::{Schedule, time_zone};
 pub use definition::{Names, settle_definition};
 pub use indexes::Indexes;
 pub use kind::{Kind, SelectableField};

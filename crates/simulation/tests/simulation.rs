@@ -1,5 +1,7 @@
 //! Fixed seeds pass, exercise what they should, and replay. Each check catches a planted fault.
 
+#![cfg(test)]
+
 mod rollouts;
 
 use std::process::Command;

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use crate::catalog::{self, Verb, split_api_version};
 use crate::definitions::Catalog;
+use crate::metrics;
 use crate::reviews::{AUTHENTICATION, REVIEWS, Review};
 use crate::route;
-use crate::metrics;
 
 /// The form that describes every resource in one answer.
 pub const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";

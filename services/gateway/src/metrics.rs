@@ -113,7 +113,7 @@ impl<'a> Asked<'a> {
             return Err(ApiError::new(Reason::MethodNotAllowed, format_args!("{resource} cannot be watched")));
         }
         let accept = head.headers.get(http::header::ACCEPT).and_then(|value| value.to_str().ok());
-        let form = Form::negotiate(accept.unwrap_or_default(), verb, None, &query)?;
+        let form = Form::negotiate(accept.unwrap_or_default(), verb, &query)?;
         let subjects = self.subjects(store, &query).await?;
         let (measured, mut failures) = self.measure(store, credentials, &subjects).await?;
         let rows: Vec<_> =
@@ -268,7 +268,9 @@ async fn read_all<T>(
 ) -> Result<Vec<T>, ApiError> {
     let (mut all, mut next) = (Vec::new(), Some(String::new()));
     while let Some(continue_token) = next {
-        let page = store.list(ListRequest { collection: Some(collection.clone()), limit: 0, continue_token }).await?;
+        let page = store
+            .list(ListRequest { collection: Some(collection.clone()), continue_token, ..ListRequest::default() })
+            .await?;
         for object in &page.objects {
             all.push(read(&object.json)?);
         }

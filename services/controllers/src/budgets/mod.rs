@@ -29,7 +29,15 @@ impl Budgets {
         Self {
             budgets: Mirror::new(store, Collection::all(POD_DISRUPTION_BUDGETS)),
             pods: Mirror::new(store, Collection::all(PODS)),
-            workloads: SCALED_KINDS.map(|(_, resource)| (resource, Mirror::new(store, Collection::all(if resource.starts_with("stateful") { "deployments.apps" } else { resource })))),
+            workloads: SCALED_KINDS.map(|(_, resource)| {
+                (
+                    resource,
+                    Mirror::new(
+                        store,
+                        Collection::all(if resource.starts_with("stateful") { "deployments.apps" } else { resource }),
+                    ),
+                )
+            }),
         }
     }
 }

@@ -83,7 +83,8 @@ pub fn plan(cron_job: &CronJob, jobs: &[Member<'_, Job>], started: Option<Timest
     if !cron_job.meta().is_deleting() {
         if !spec.suspend {
             let last = stored.last_schedule_time.unwrap_or(cron_job.meta().creation_timestamp);
-            let runs = Runs { spec, zone: spec.time_zone.as_ref().unwrap_or(&TimeZone::UTC), jobs, active, started };
+            let zone = spec.time_zone.clone().unwrap_or(TimeZone::UTC);
+            let runs = Runs { spec, zone: &zone, jobs, active, started };
             status.last_schedule_time = runs.advance(last, steps).or(stored.last_schedule_time);
         }
         // What the status learns from a Job is stored before the Job goes.

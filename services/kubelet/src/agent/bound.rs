@@ -32,8 +32,10 @@ impl Agent {
         let (collection, mut pods) = (Some(Collection { field_selector, ..Collection::all(PODS) }), Vec::new());
         let mut next = Some(String::new());
         while let Some(continue_token) = next {
-            let page =
-                self.store.list(ListRequest { collection: collection.clone(), limit: 0, continue_token }).await?;
+            let page = self
+                .store
+                .list(ListRequest { collection: collection.clone(), continue_token, ..ListRequest::default() })
+                .await?;
             for object in page.objects {
                 pods.push(read(object.json).map_err(ApiError::internal)?);
             }

@@ -91,6 +91,9 @@ impl Worker {
     }
 
     pub fn pulled(&mut self, container: &str, image: &str, result: Result<Duration>) {
+        if result.is_ok() {
+            self.agent.note_pulled(image);
+        }
         let Some(start) = self.memory.pulling(container, image) else { return };
         match result {
             Ok(took) => {

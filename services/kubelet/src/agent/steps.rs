@@ -75,7 +75,10 @@ impl Worker {
         let env = devices.with_env(env);
         self.agent
             .runtime
-            .start(&self.uid, Launch { pod, container, sandbox, image, attempt, streak, command, args, env, mounts, devices })
+            .start(
+                &self.uid,
+                Launch { pod, container, sandbox, image, attempt, streak, command, args, env, mounts, devices },
+            )
             .await?;
         self.event(&container.name, Normal, "Created", format_args!("Created container: {}", container.name));
         self.event(&container.name, Normal, "Started", format_args!("Started container {}", container.name));

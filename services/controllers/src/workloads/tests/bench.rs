@@ -74,7 +74,8 @@ fn plain<V: DeserializeOwned>(update: Update<Value>) -> Update<V> {
 impl Bench {
     pub fn new(seed: u64) -> Self {
         let storage = Storage { now: "2026-01-01T00:00:30Z".parse().unwrap(), ..Storage::default() };
-        let (executor, random) = (Executor::new(World::new(fastrand::Rng::with_seed(0))), fastrand::Rng::with_seed(seed));
+        let (executor, random) =
+            (Executor::new(World::new(fastrand::Rng::with_seed(0))), fastrand::Rng::with_seed(seed));
         let mut bench = Self { storage, executor, random, flakiness: 0.0, clock: Instant::now() };
         bench.change_leader();
         bench
@@ -108,7 +109,8 @@ impl Bench {
     pub fn turn(&mut self, lags: bool) -> bool {
         for resource in Vec::from_iter(self.storage.backlog.keys().cloned()) {
             let backlog = self.storage.backlog.get_mut(&resource).unwrap();
-            let news = Vec::from_iter(backlog.drain(..if lags { self.random.usize(..=backlog.len()) } else { backlog.len() }));
+            let news =
+                Vec::from_iter(backlog.drain(..if lags { self.random.usize(..=backlog.len()) } else { backlog.len() }));
             if let Some(&(_, _, version)) = news.last() {
                 let changes = news.into_iter().map(|(key, object, _)| (key, object)).collect();
                 self.deliver(&resource, Update::Changed { changes, version });
@@ -117,7 +119,8 @@ impl Bench {
         let batch = self.executor.plan(self.clock, self.storage.now);
         let outcomes = Vec::from_iter(batch.writes.iter().map(|write| {
             let fails = self.random.f32() < self.flakiness;
-            let result = if fails { Err(ApiError::new(Reason::Conflict, "by chance")) } else { self.storage.apply(write) };
+            let result =
+                if fails { Err(ApiError::new(Reason::Conflict, "by chance")) } else { self.storage.apply(write) };
             let catch_up_version = self.storage.latest.get(write.resource()).copied().unwrap_or(0);
             Outcome { result: result.map(|()| catch_up_version), catch_up_version }
         }));
@@ -185,7 +188,8 @@ impl Bench {
     }
 
     pub fn exit(&mut self, pod: &Value, code: i32) {
-        let container = json!({"name": "main", "state": {"terminated": {"exitCode": code, "finishedAt": self.storage.now}}});
+        let container =
+            json!({"name": "main", "state": {"terminated": {"exitCode": code, "finishedAt": self.storage.now}}});
         let phase = if code == 0 { "Succeeded" } else { "Failed" };
         self.patch(PODS, name(pod), json!({"status": {"phase": phase, "containerStatuses": [container]}}));
     }

@@ -62,7 +62,11 @@ fn every_pod_is_counted_once_whenever_it_is_deleted() {
         }
         let status = &bench.get(JOBS, "j")["status"];
         assert_eq!(reason(&bench, "Complete"), "CompletionsReached", "seed {seed}: {status}");
-        assert_eq!((status["succeeded"].as_u64(), status["failed"].as_u64().unwrap_or(0)), (Some(6), failures), "{seed}");
+        assert_eq!(
+            (status["succeeded"].as_u64(), status["failed"].as_u64().unwrap_or(0)),
+            (Some(6), failures),
+            "{seed}"
+        );
         assert!(bench.all(PODS).iter().all(|pod| pod["metadata"]["finalizers"].is_null()), "seed {seed}");
     }
 }
@@ -125,7 +129,10 @@ fn an_index_fails_by_itself_even_if_its_failed_pod_is_deleted() {
     let spec = json!({"completionMode": "Indexed", "completions": 3, "parallelism": 3, "backoffLimitPerIndex": 1});
     let mut bench = started(0, spec);
     let first = bench.active().remove(1);
-    assert_eq!([&first["spec"]["hostname"], &first["spec"]["containers"][0]["env"][0]["name"]], ["j-1", "JOB_COMPLETION_INDEX"]);
+    assert_eq!(
+        [&first["spec"]["hostname"], &first["spec"]["containers"][0]["env"][0]["name"]],
+        ["j-1", "JOB_COMPLETION_INDEX"]
+    );
     exit_index(&mut bench, "1", 1);
     assert_eq!(bench.active().len(), 2);
     bench.delete(PODS, name(&first));
@@ -139,7 +146,8 @@ fn an_index_fails_by_itself_even_if_its_failed_pod_is_deleted() {
 #[test]
 fn a_success_policy_ends_the_job_early() {
     let policy = json!({"rules": [{"succeededIndexes": "0,2", "succeededCount": 1}]});
-    let mut bench = started(0, json!({"completionMode": "Indexed", "completions": 4, "parallelism": 4, "successPolicy": policy}));
+    let mut bench =
+        started(0, json!({"completionMode": "Indexed", "completions": 4, "parallelism": 4, "successPolicy": policy}));
     exit_index(&mut bench, "1", 0);
     assert_eq!(bench.active().len(), 3);
     exit_index(&mut bench, "2", 0);

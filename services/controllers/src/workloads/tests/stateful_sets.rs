@@ -36,9 +36,11 @@ fn an_ordered_set_grows_and_shrinks_one_pod_at_a_time() {
 #[test]
 fn a_rollout_goes_from_the_top_within_its_bound() {
     for seed in SEEDS {
-        let (policy, bound) = (["OrderedReady", "Parallel"][seed as usize % 2], [None, Some(1), Some(2)][seed as usize % 3]);
+        let (policy, bound) =
+            (["OrderedReady", "Parallel"][seed as usize % 2], [None, Some(1), Some(2)][seed as usize % 3]);
         let strategy = json!({"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": bound}});
-        let mut bench = running(seed, json!({"replicas": 4, "podManagementPolicy": policy, "updateStrategy": strategy}));
+        let mut bench =
+            running(seed, json!({"replicas": 4, "podManagementPolicy": policy, "updateStrategy": strategy}));
         bench.patch(STATEFUL_SETS, "db", with_image("two"));
         for _ in 0..80 {
             bench.stumble();

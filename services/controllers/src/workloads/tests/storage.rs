@@ -39,7 +39,8 @@ impl Storage {
         self.version += 1;
         object["metadata"]["resourceVersion"] = self.version.to_string().into();
         assert_eq!(schema(resource).conform(&mut object, ""), Ok(Vec::new()), "{object}");
-        let is_held = object["metadata"]["deletionGracePeriodSeconds"] != 0 || object["metadata"]["finalizers"].is_array();
+        let is_held =
+            object["metadata"]["deletionGracePeriodSeconds"] != 0 || object["metadata"]["finalizers"].is_array();
         let objects = self.objects.entry(resource.into()).or_default();
         objects.remove(&key);
         objects.extend(is_held.then(|| (key.clone(), object.clone())));
