@@ -6,10 +6,14 @@ use std::path::Path;
 use std::process::Command;
 
 use http::Method;
+use muster_control::{Controller, Outcome, Plan, writes};
+use muster_objects::Key;
 use muster_objects::Reason;
+use muster_rpc::Identity;
 use muster_testkit::objects::{pod, replication_controller};
 use muster_testkit::{Cluster, Signal, eventually, is_alive, isolated, signal, until};
 use serde_json::json;
+use tokio::sync::mpsc;
 
 use crate::support;
 
@@ -40,6 +44,47 @@ async fn refuses_writes_and_serves_reads(cluster: &Cluster) {
     );
 }
 
+/// Like the node controller, it has grounds for a deletion that may lapse. It passes on how the deletion ended.
+struct Evictor {
+    unplanned: Option<Key>,
+    ended: mpsc::Sender<Outcome>,
+}
+
+impl Controller for Evictor {
+    type Key = Key;
+    const DELETIONS_PERISH: bool = true;
+
+    async fn observe(&mut self) -> Vec<Key> {
+        match self.unplanned.take() {
+            Some(pod) => vec![pod],
+            None => std::future::pending().await,
+        }
+    }
+
+    fn versions(&self) -> impl Iterator<Item = (&str, Option<u64>)> {
+        std::iter::empty()
+    }
+
+    fn plan(&mut self, pod: &Key, _: jiff::Timestamp) -> Plan {
+        Plan { writes: vec![writes::delete(writes::target("pods", pod), Default::default(), None)], again_after: None }
+    }
+
+    fn applied(&mut self, _: &Key, _: &[muster_proto::v1::Write], outcomes: &[Outcome]) {
+        let _ = self.ended.try_send(outcomes[0].clone());
+    }
+}
+
+async fn a_refused_eviction_is_not_repeated(cluster: &Cluster, pod: &str) {
+    let (store, (ended, mut outcomes)) = (cluster.store(&Identity::administrator()), mpsc::channel(1));
+    let evictor = Evictor { unplanned: Some(Key::new("default", pod)), ended };
+    tokio::select! {
+        never = muster_control::run(evictor, &store) => match never {},
+        outcome = eventually("the eviction's end", async || outcomes.try_recv()) => {
+            assert!(outcome.result.unwrap_err().is_transient());
+        }
+    }
+}
+
 #[tokio::test]
 #[ignore = "needs root"]
 async fn a_full_disk_refuses_writes_while_all_else_goes_on() {
@@ -54,6 +99,7 @@ async fn a_full_disk_refuses_writes_while_all_else_goes_on() {
 
         fill(filler);
         refuses_writes_and_serves_reads(&cluster).await;
+        a_refused_eviction_is_not_repeated(&cluster, running["metadata"]["name"].as_str().unwrap()).await;
         for _ in 0..2 {
             fill(filler);
             let old = store_pid().unwrap();

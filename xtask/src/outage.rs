@@ -7,6 +7,7 @@ use xtask::rig::{MACHINES, Replicated, docker, lose_machine, wait_for};
 
 use crate::bench::{self, Bench};
 
+const PROMISED: Duration = Duration::from_secs(5);
 /// Long enough for a second, later gap to show.
 const STEADY: Duration = Duration::from_secs(15);
 /// For a machine's peers to connect to it again.
@@ -40,6 +41,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     println!("Longest gap in acknowledged writes: {:.2} s", longest.as_secs_f64());
     ensure!(cluster.containers()?.is_superset(&originals), "a pod's container was stopped");
+    ensure!(longest < PROMISED, "writes stopped for {PROMISED:?} or more");
     Ok(())
 }
 

@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use muster_objects::Reason;
 use muster_proto::MAX_BATCH_WRITES;
 use muster_proto::v1::Write;
+use muster_proto::v1::write::Operation;
 use muster_telemetry::{metrics, trace};
 use tokio::time::Instant;
 use tracing::Span;
@@ -41,6 +42,10 @@ pub struct Plan {
 /// but never before the mirrors have seen the writes of its previous plan.
 pub trait Controller {
     type Key: Clone + Ord + Hash + Debug;
+
+    /// Set where the grounds for a deletion lie outside the store, and can lapse while that takes no writes. A deletion
+    /// that fails on its way is then planned afresh, and not repeated.
+    const DELETIONS_PERISH: bool = false;
 
     /// Waits until a mirror has news, and gives the keys that this concerns. It must be safe to cancel.
     fn observe(&mut self) -> impl Future<Output = Vec<Self::Key>>;
@@ -72,13 +77,18 @@ pub async fn run<C: Controller>(controller: C, store: &Store) -> Infallible {
                 let batch = executor.plan(Instant::now(), Timestamp::now());
                 if !batch.writes.is_empty() {
                     in_flight.push(async move {
-                        let outcomes = store.write(&batch.writes).await;
+                        let outcomes = store.write_repeating(&batch.writes, keeps::<C>).await;
                         (batch, outcomes)
                     });
                 }
             }
         }
     }
+}
+
+/// Whether the write may be repeated, however much later.
+fn keeps<C: Controller>(write: &Write) -> bool {
+    !(C::DELETIONS_PERISH && matches!(write.operation, Some(Operation::Delete(_))))
 }
 
 async fn wait_until(due: Option<Instant>, now: Instant) {

@@ -157,11 +157,16 @@ impl Store {
     /// As [`Self::try_writes`], but repeats each write until its outcome is known. So each must be safe to repeat: a
     /// create names its object, and may then end as "AlreadyExists".
     pub async fn write(&self, writes: &[Write]) -> Vec<Outcome> {
+        self.write_repeating(writes, |_| true).await
+    }
+
+    /// As [`Self::write`], but a write that `keeps` rejects is tried only once.
+    pub(crate) async fn write_repeating(&self, writes: &[Write], keeps: impl Fn(&Write) -> bool) -> Vec<Outcome> {
         let mut outcomes = self.try_writes(writes).await;
         for failures in 1.. {
             let is_open = |outcome: &Outcome| outcome.result.as_ref().is_err_and(ApiError::is_transient);
             let (open, again): (Vec<_>, Vec<_>) = (outcomes.iter_mut().zip(writes))
-                .filter(|(outcome, _)| is_open(outcome))
+                .filter(|(outcome, write)| is_open(outcome) && keeps(write))
                 .map(|(outcome, write)| (outcome, write.clone()))
                 .unzip();
             match open.first() {

@@ -2,11 +2,11 @@
 
 use anyhow::{Context, Result};
 use muster_control::Outcome;
-use muster_objects::Reason;
 use muster_objects::well_known::RESOURCE_QUOTAS;
+use muster_objects::{ApiError, Reason};
 use muster_proto::v1::write::Operation;
 use muster_proto::v1::{Fence, Write};
-use muster_rpc::Identity;
+use muster_rpc::{Identity, Service};
 use muster_store::simulated::Core;
 use serde_json::Value;
 
@@ -24,11 +24,12 @@ pub struct Call {
     pub reply_to: Option<(TermId, u64)>,
     /// The version of the planner's mirror of the sets when it planned these writes.
     pub sets_seen: u64,
+    pub is_repeat: bool,
 }
 
 impl Call {
     pub fn new(from: Party, writes: Vec<Write>) -> Self {
-        Self { from, writes, fence: None, reply_to: None, sets_seen: 0 }
+        Self { from, writes, fence: None, reply_to: None, sets_seen: 0, is_repeat: false }
     }
 }
 
@@ -74,7 +75,7 @@ impl World<'_> {
         let Some((term, _)) = call.reply_to else { return Ok(()) };
         let call = if self.plant == Some(Plant::RenamedRetry) { self.renamed(call)? } else { call };
         let patience = self.random.u64(20..2_000);
-        self.after(patience, Event::For(term, Input::Repeat(call)));
+        self.after(patience, Event::For(term, Input::Repeat(Call { is_repeat: true, ..call })));
         Ok(())
     }
 
@@ -87,12 +88,17 @@ impl World<'_> {
         };
         let now = self.wall_clock(Party::Store);
         let store = self.store.as_mut().context("a call reached a store that is down")?;
-        let decided = call.writes.iter().map(|write| store.decide(&caller, call.fence.as_ref(), write.clone(), now));
+        let deletions_perish = call.is_repeat && caller.service() == Some(Service::NodeController);
+        let decided = call.writes.iter().map(|write| match write.operation {
+            Some(Operation::Delete(_)) if deletions_perish => (Err(ApiError::unavailable("it is not repeated")), 0),
+            _ => store.decide(&caller, call.fence.as_ref(), write.clone(), now),
+        });
         let outcomes: Vec<_> = decided.map(|(result, catch_up_version)| Outcome { result, catch_up_version }).collect();
         let changes = store.commit(now)?;
         for error in outcomes.iter().filter_map(|outcome| outcome.result.as_ref().err()) {
             self.note(format_args!("{:?} is refused: {}", call.from, error.message));
             self.count(match error.reason {
+                Reason::ServiceUnavailable if deletions_perish => "evictions planned afresh",
                 Reason::NotLeader => "fenced writes",
                 Reason::Forbidden if error.message.contains("exceeded quota") => "quota refusals",
                 Reason::AlreadyExists => "repeated creates",

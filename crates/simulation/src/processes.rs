@@ -201,7 +201,14 @@ impl World<'_> {
         self.check_evictions(term, &writes)?;
         if !writes.is_empty() {
             let fence = (self.plant != Some(Plant::NoFencing)).then(|| term.fence.clone());
-            self.send(Call { from: party, writes, fence, reply_to: Some((term.id, batch)), sets_seen });
+            self.send(Call {
+                from: party,
+                writes,
+                fence,
+                reply_to: Some((term.id, batch)),
+                sets_seen,
+                is_repeat: false,
+            });
         }
         Ok(())
     }

@@ -103,6 +103,7 @@ impl Drop for NodeController {
 
 impl Controller for NodeController {
     type Key = Name;
+    const DELETIONS_PERISH: bool = true;
 
     async fn observe(&mut self) -> Vec<Name> {
         let is_listed = self.nodes.version().is_some();

@@ -19,6 +19,7 @@ use muster_proto::v1::{GetNodeInfoResponse, ProbeResponse, Write};
 use self::member::Member;
 use self::missing::Missing;
 use crate::liveness::{Liveness, Marks, Question, Round, Testimony, Timing};
+use crate::status;
 use crate::views::{Node, Pod};
 
 pub type Name = Arc<str>;
@@ -76,7 +77,7 @@ impl Fleet {
                 member.node = node;
             }
             None => {
-                self.liveness.add(name.clone(), node.kubelet.is_some(), node.ready.is_none());
+                self.liveness.add(name.clone(), node.kubelet.is_some(), status::has_never_answered(&node));
                 self.members.insert(name, Member::new(node));
             }
         }

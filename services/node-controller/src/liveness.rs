@@ -226,7 +226,7 @@ impl Liveness {
     /// Sets the brake, and says whether it has just lifted.
     fn take_census(&mut self) -> bool {
         let (mut voters, mut silent, mut suspect) = (0, 0, 0);
-        for vigil in self.nodes.values().filter(|vigil| vigil.votes(&self.climate)) {
+        for vigil in self.nodes.values().filter(|vigil| vigil.votes()) {
             voters += 1;
             silent += usize::from(vigil.is_overdue(&self.climate));
             suspect += usize::from(vigil.is_suspect(&self.climate));

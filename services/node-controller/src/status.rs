@@ -41,9 +41,13 @@ pub fn readiness(answer: &ProbeResponse) -> Condition {
     }
 }
 
+pub fn has_never_answered(node: &Node) -> bool {
+    node.ready.as_ref().is_none_or(|ready| ready.reason == NEVER_UPDATED)
+}
+
 /// The Ready condition of a node that does not answer.
 pub fn silence(node: &Node, verdict: Verdict) -> Condition {
-    let never = node.ready.as_ref().is_none_or(|ready| ready.reason == NEVER_UPDATED);
+    let never = has_never_answered(node);
     let message = match node.kubelet {
         None => "The node has no kubelet address",
         Some(_) if never => "The kubelet has never answered",

@@ -4,8 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
+use muster_control::Cache;
+use muster_objects::Key;
 
 use crate::exemption::{self, Exemption};
+use crate::host::Host;
 use crate::pace::Pace;
 use crate::plan::Member;
 use crate::set::Set;
@@ -50,6 +53,7 @@ pub struct Dismissal<'a> {
 pub fn decide<'a>(
     set: &Set,
     slots: &[Slot<'a>],
+    hosts: &Cache<Host>,
     memory: &Memory,
     eviction_timeout: Duration,
     clock: Clock,
@@ -64,7 +68,7 @@ pub fn decide<'a>(
                 None => cover.wanted.push(lost),
             }
         } else if slot.pods.len() > 1 {
-            cover.settle(slot, memory, clock);
+            cover.settle(slot, hosts, memory, clock);
         }
         // The heir may be among those that go.
         cover.promote.extend(slot.heir().filter(|_| cover.dismiss.len() == dismissed));
@@ -73,10 +77,14 @@ pub fn decide<'a>(
 }
 
 impl<'a> Cover<'a> {
-    fn settle(&mut self, slot: &Slot<'a>, memory: &Memory, clock: Clock) {
+    fn settle(&mut self, slot: &Slot<'a>, hosts: &Cache<Host>, memory: &Memory, clock: Clock) {
         let Some((_, first)) = slot.present().next() else { return };
         let mut is_overdue = false;
-        if slot.present().count() > 1 && !clock.is_available(first) {
+        let is_awaited = slot.present().count() > 1 && !clock.is_available(first);
+        if is_awaited && hosts.get(&Key::cluster_wide(&first.node)).is_some_and(|host| !host.is_ready) {
+            // The pod may be healthy, and its kubelet unable to say so. The wait has yet to begin.
+            self.returns.insert(slot.id.into(), Timestamp::MAX);
+        } else if is_awaited {
             // A clock that was set back starts the wait again.
             let since = memory.returns.get(slot.id).map_or(clock.now, |since| clock.now.min(*since));
             self.returns.insert(slot.id.into(), since);

@@ -1,4 +1,4 @@
-//! What rebalancing needs to know of a node.
+//! What the planner needs to know of a node.
 
 use muster_objects::Condition;
 use muster_objects::placement::NodeTraits;
@@ -8,6 +8,7 @@ use serde::Deserialize;
 pub struct Host {
     /// Without the taints of pressure.
     pub traits: NodeTraits,
+    pub is_ready: bool,
     /// Ready, and not cordoned.
     pub is_open: bool,
     pub is_under_pressure: bool,
@@ -35,7 +36,7 @@ impl Host {
         let (pressure, others): (Vec<_>, Vec<_>) = traits.taints.into_iter().partition(|taint| is_pressure(&taint.key));
         traits.taints = others.into();
         let is_ready = Condition::find(&status.conditions, "Ready").is_some_and(Condition::is_true);
-        Ok(Self { traits, is_open: is_ready && !spec.unschedulable, is_under_pressure: !pressure.is_empty() })
+        Ok(Self { traits, is_ready, is_open: is_ready && !spec.unschedulable, is_under_pressure: !pressure.is_empty() })
     }
 
     /// Whether it may take pods that it would not have before. The end of pressure does not count: it often comes from

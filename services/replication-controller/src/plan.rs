@@ -102,7 +102,7 @@ pub fn decide<'a>(
     }
     decision.delete.extend(beyond_the_newest(finished));
     slots.retain(|slot| !unsettled.contains(slot.id));
-    decision.cover = cover::decide(set, &slots, &memory.cover, eviction_timeout, clock);
+    decision.cover = cover::decide(set, &slots, hosts, &memory.cover, eviction_timeout, clock);
     decision.cover.again_after.into_iter().for_each(|wait| decision.wake_within(wait));
     // Nobody else would, once it is released.
     decision.cover.promote.extend(decision.release.iter().filter(|(_, pod)| pod.marks.is_spare()));

@@ -36,8 +36,11 @@ pub struct Replicas {
     strays: Index<u64>,
     /// Sets whose last plan tried to create pods, by namespace.
     creating: Index<Arc<str>, Uid>,
-    /// Sets that ask to be spread out again, and the nodes for as long as there are any such.
+    /// Sets that ask to be spread out again.
     rebalancing: BTreeSet<Uid>,
+    /// Sets that wait for a returned pod.
+    returning: BTreeSet<Uid>,
+    /// Empty unless there is a set of either sort.
     hosts: Cache<Host>,
     random: fastrand::Rng,
     eviction_timeout: Duration,
@@ -105,7 +108,7 @@ fn stray_terms<'a>(key: &'a Key, pod: &'a Pod) -> impl Iterator<Item = u64> {
 
 impl Replicas {
     pub fn new(random: fastrand::Rng, eviction_timeout: Duration) -> Self {
-        let (selecting, owned, strays, creating, rebalancing, hosts, ration, events) = Default::default();
+        let (selecting, owned, strays, creating, rebalancing, returning, hosts, ration, events) = Default::default();
         Self {
             sets: HashMap::new(),
             selecting,
@@ -113,6 +116,7 @@ impl Replicas {
             strays,
             creating,
             rebalancing,
+            returning,
             hosts,
             random,
             eviction_timeout,
@@ -133,6 +137,7 @@ impl Replicas {
             self.rebalancing.remove(uid);
             if new.as_ref().is_none_or(|set| *set.metadata.uid != **uid) {
                 self.creating.remove(&key.namespace, uid);
+                self.returning.remove(uid);
             }
         }
         let set = new?;
@@ -180,7 +185,7 @@ impl Replicas {
     }
 
     pub fn needs_hosts(&self) -> bool {
-        !self.rebalancing.is_empty()
+        !self.rebalancing.is_empty() || !self.returning.is_empty()
     }
 
     pub fn forget_hosts(&mut self) {
@@ -189,13 +194,14 @@ impl Replicas {
 
     pub fn hosts_changed(&mut self, update: Update<Host>, now: Timestamp) -> Vec<Uid> {
         let opens = |it: &Change<Host>| it.new.as_ref().is_some_and(|new| new.is_an_opening(it.old.as_deref()));
-        if !self.hosts.apply(update).iter().any(opens) {
-            return Vec::new();
+        let mut concerned = Vec::from_iter(self.returning.iter().cloned());
+        if self.hosts.apply(update).iter().any(opens) {
+            for uid in &self.rebalancing {
+                self.sets.get_mut(uid).into_iter().for_each(|entry| entry.memory.rebalance.call_for_round(now));
+            }
+            concerned.extend(self.rebalancing.iter().cloned());
         }
-        for uid in &self.rebalancing {
-            self.sets.get_mut(uid).into_iter().for_each(|entry| entry.memory.rebalance.call_for_round(now));
-        }
-        self.rebalancing.iter().cloned().collect()
+        concerned
     }
 
     /// The sets that may be waiting out a refusal, and should try again now that a quota or a limit has changed.
@@ -228,6 +234,10 @@ impl Replicas {
         }
         memory.rebalance = std::mem::take(&mut decision.rebalance.memory);
         memory.cover.returns = std::mem::take(&mut decision.cover.returns);
+        match memory.cover.returns.is_empty() {
+            true => self.returning.remove(uid),
+            false => self.returning.insert(uid.into()),
+        };
         let explained = std::mem::take(&mut memory.cover.explained);
         for &(lost @ (_, pod), why) in &decision.cover.exempt {
             memory.cover.explained.insert(pod.uid.clone());

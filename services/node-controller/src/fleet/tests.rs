@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use muster_objects::well_known::KUBELET_ADDRESS_ANNOTATION;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
@@ -9,7 +10,6 @@ use serde_json::{Value, json};
 use super::world::{GRACE, SILENCE, TIMEOUT, World};
 use super::*;
 use crate::liveness::Verdict;
-use crate::status;
 
 const UNREACHABLE: &str = "unreachable:NoSchedule unreachable:NoExecute";
 /// The most rounds from the end of a pod's time to its eviction: the wait for the next try, and that try.
@@ -250,6 +250,31 @@ fn new_nodes_get_a_minute_and_those_without_an_address_engage_no_brake() {
     assert_eq!((&*world.run(119, "uuuu"), world.reason("a")), ("", ""));
     assert_eq!((&*world.run(1, "uuuu"), world.reason("a")), ("", "NodeStatusNeverUpdated"));
     assert_eq!(world.run(SILENCE, "fuuu"), "marked 0");
+}
+
+#[test]
+fn machines_that_never_came_up_engage_no_brake_in_any_term() {
+    for is_later_term in [false, true] {
+        let mut world = World::new(7);
+        for name in ["3", "4", "5", "6"] {
+            let metadata = json!({"annotations": {KUBELET_ADDRESS_ANNOTATION: "127.0.0.1:1"}});
+            world.put_pod(name, None);
+            world.put_node(name, None);
+            world.put_node(name, Some(json!({"metadata": metadata})));
+        }
+        world.run(130, "uuukkkk");
+        if is_later_term {
+            world.elect();
+            world.run(130, "uuukkkk");
+        }
+        assert_eq!(world.run(SILENCE, "fuukkkk"), "marked 0");
+    }
+}
+
+#[test]
+fn a_kubelet_that_is_back_when_it_falls_due_loses_no_pod() {
+    let mut world = World::new(4);
+    assert_eq!(world.run(SILENCE - 1, "kuuu") + &world.run(2, "uuuu"), "");
 }
 
 #[test]

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::inquiry::{Inquiry, Question, Testimony};
+use super::inquiry::{Finding, Inquiry, Question, Testimony};
 use super::{Climate, Loss, Marks, Standing, Verdict};
 use crate::fleet::Name;
 
-/// For a node that has never been given a Ready condition, or that has no address.
+/// For a node that has never answered, or that has no address.
 const FIRST_ANSWER: Duration = Duration::from_secs(60);
 /// How long a node must be back before its marks go, by the number of its recent losses.
 const SECONDS_UNTIL_STEADY: [u64; 6] = [0, 0, 5, 10, 20, 30];
@@ -61,9 +61,9 @@ impl Vigil {
         self.is_overdue(climate) || climate.clock - self.heard_at > climate.timing.period * 3 / 2
     }
 
-    /// Whether it counts towards the brake.
-    pub fn votes(&self, climate: &Climate) -> bool {
-        self.has_address && (!self.is_new || self.is_overdue(climate))
+    /// Whether it counts towards the brake. The silence of one that has never answered says nothing of the network.
+    pub fn votes(&self) -> bool {
+        self.has_address && !self.is_new
     }
 
     pub fn can_witness(&self, climate: &Climate) -> bool {
@@ -72,10 +72,16 @@ impl Vigil {
 
     pub fn needs_witnesses(&self, climate: &Climate) -> bool {
         let left = self.time_left(climate);
-        // A refusal comes at once, and would be stale by the time that the node is overdue.
         let was_reached = self.inquiry.finding().is_some_and(|finding| finding.testimony == Testimony::Reached);
-        let interval = if left.is_zero() || was_reached { climate.timing.silence } else { Duration::ZERO };
+        let is_settled = was_reached || (left.is_zero() && !self.has_early_refusal());
+        let interval = if is_settled { climate.timing.silence } else { Duration::ZERO };
         left <= climate.timing.head_start() && self.is_suspect(climate) && self.inquiry.is_due(climate.clock, interval)
+    }
+
+    /// A refusal comes at once, and a kubelet that was only restarting may be back by the time that it is overdue.
+    fn has_early_refusal(&self) -> bool {
+        let is_refusal = |it: Finding| it.testimony == Testimony::Unreachable && it.ended_at == it.asked_at;
+        !matches!(self.standing, Standing::Silent(_)) && self.inquiry.finding().is_some_and(is_refusal)
     }
 
     /// Gives the witnesses to ask.
@@ -84,6 +90,9 @@ impl Vigil {
         if climate.doubtful {
             self.inquiry.forget();
             return Vec::new();
+        }
+        if self.has_early_refusal() {
+            self.inquiry.forget();
         }
         self.inquiry.begin(serial, if self.has_address { witnesses } else { &[] }, climate.clock)
     }

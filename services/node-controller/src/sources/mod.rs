@@ -71,6 +71,7 @@ struct Registrar {
 
 impl Controller for Registrar {
     type Key = Name;
+    const DELETIONS_PERISH: bool = true;
 
     async fn observe(&mut self) -> Vec<Name> {
         tokio::select! {

@@ -119,6 +119,27 @@ fn a_returned_pod_that_stays_unready_gives_way_only_to_a_better_spare() {
 }
 
 #[test]
+fn a_returned_pod_is_given_its_time_only_once_its_node_is_ready() {
+    let mut world = World::running(1);
+    let pod = world.names().remove(0);
+    let spare = world.lose(&pod);
+    world.report(&spare, true, false);
+    world.edit(&pod, |pod| pod.node = "far".into());
+    world.report(&pod, false, false);
+    world.settle();
+    for (is_ready, wait) in [(false, RETURN_PATIENCE * 10), (true, RETURN_PATIENCE - Duration::from_secs(1))] {
+        assert!(world.replicas.needs_hosts());
+        let changes = vec![(Key::cluster_wide("far"), Some(Host { is_ready, ..Host::default() }))];
+        world.queued.extend(world.replicas.hosts_changed(Update::Changed { changes, version: 1 }, world.now));
+        world.settle();
+        world.after(wait);
+        assert_eq!(world.names().len(), 2);
+    }
+    world.after(Duration::from_secs(1));
+    assert_eq!((world.names(), world.replicas.needs_hosts()), (vec![spare], false));
+}
+
+#[test]
 fn a_lost_spare_is_covered_in_turn_and_each_is_promoted_when_the_pod_ahead_goes() {
     let mut world = World::running(1);
     let first = world.names().remove(0);
