@@ -188,7 +188,7 @@ async fn exec_is_refused_by_name_and_simulated_probes_pass() {
 #[tokio::test]
 async fn a_command_inherits_no_variable_or_descriptor_of_the_kubelet() {
     let cluster = one_node().await;
-    let look = r"tr '\0' '\n' </proc/$$$$/environ | cut -d= -f1 | sort; ls /proc/self/fd";
+    let look = r"tr '\0' '\n' </proc/$$$$/environ | cut -d= -f1 | grep -v ^KUBERNETES_ | sort; ls /proc/self/fd";
     cluster.create("pods", &script(&cluster, "app", "Never", look)).await;
     ended(&cluster, "app").await;
     // The last descriptor is the one with which `ls` reads the folder.

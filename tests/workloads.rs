@@ -5,7 +5,7 @@
 mod support;
 
 use http::Method;
-use muster_testkit::objects::{condition, is_deleting, is_ready, name, pod};
+use muster_testkit::objects::{condition, is_deleting, name, pod};
 use muster_testkit::{Cluster, until};
 use serde_json::{Value, json};
 
@@ -81,9 +81,7 @@ async fn a_stateful_pod_is_not_replaced_while_it_exists_and_its_claim_follows_th
     cluster.once(&format!("{STATEFUL_SETS}/db"), "no ready pod", |it| it["status"]["readyReplicas"].is_null()).await;
     assert!(cluster.items("pods").await.iter().all(is_deleting));
     cluster.patch("pods/db-0", &json!({"metadata": {"finalizers": null}})).await;
-    cluster
-        .once("pods/db-0", "a new pod", |it| is_ready(it) && it["metadata"]["uid"] != first["metadata"]["uid"])
-        .await;
+    assert_ne!(cluster.ready_pods("db", 1).await[0]["metadata"]["uid"], first["metadata"]["uid"]);
 
     let mut logs = set("logs");
     let storage = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}});

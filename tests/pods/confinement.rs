@@ -22,11 +22,13 @@ pub async fn debug_in_every_form(cluster: &mut Cluster) {
     let debug = |words: &[&str], text: &str| {
         let text = format!("read line; {text}; sleep 1");
         let common = ["--image=busybox:1", "--profile=general", "-qi", "--", "sh", "-c", &text];
-        cluster.succeeds(&[&["kubectl", "debug"], words, &common].concat(), "go\n")
+        // The runtime detaches when the input ends.
+        let held_open = r#"kubectl debug "$@" < <(echo go; exec sleep 600 2>&-)"#;
+        cluster.succeeds(&[&["bash", "-c", held_open, "-"], words, &common].concat(), "")
     };
     assert_eq!(debug(&["app", "--target=main", "-c", "peek"], "cat /proc/1/root/note"), "secret\n");
     assert_eq!(cluster.succeeds(&["kubectl", "logs", "app", "-c", "peek"], ""), "secret\n");
-    assert_eq!(debug(&["app", "--copy-to=copy"], "pgrep -f '^sleep 3601' | wc -l"), "1\n");
+    assert_eq!(debug(&["app", "--copy-to=copy"], "ps -o args | grep -c '^sleep 3601'"), "1\n");
     fs::write(shared(cluster).join("note"), "on the node\n").unwrap();
     assert_eq!(debug(&["node/node-1"], &format!("cat /host{}/note", shared(cluster).display())), "on the node\n");
     assert_eq!(first(&ready(cluster, "app").await), first(&before));
@@ -48,7 +50,7 @@ pub async fn confine(cluster: &mut Cluster) {
         ("mkdir /x 2>&- || echo denied", json!({}), json!({"securityContext": local}), "denied\n"),
         ("cat /proc/sys/net/ipv4/tcp_keepalive_time", json!({"securityContext": sysctls}), json!({}), "77\n"),
         ("cat /proc/1/comm", json!({"shareProcessNamespace": true}), json!({}), "muster\n"),
-        ("pgrep -x containerd | wc -l", json!({"hostPID": true, "hostIPC": true}), json!({}), "1\n"),
+        ("pidof containerd | wc -w", json!({"hostPID": true, "hostIPC": true}), json!({}), "1\n"),
         (quota, json!({}), json!({"resources": {"limits": {"cpu": "250m"}}}), "25000\n"),
         ("echo bye >/end", json!({"securityContext": {"runAsUser": 5}}), json!({"terminationMessagePath": "/end"}), ""),
     ];

@@ -81,9 +81,15 @@ pub async fn a_pod_reaches_the_api_with_its_token(cluster: &Cluster) {
     cluster.create("serviceaccounts", &account).await;
     let path = std::env::var_os("PATH").unwrap();
     let kubectl = std::env::split_paths(&path).map(|folder| folder.join("kubectl")).find(|file| file.is_file());
-    let volumes = json!([{"name": "kubectl", "hostPath": {"path": kubectl.unwrap(), "type": "File"}}]);
+    let mut volumes = vec![json!({"name": "kubectl", "hostPath": {"path": kubectl.unwrap(), "type": "File"}})];
+    let mut mounts = vec![json!({"name": "kubectl", "mountPath": "/bin/kubectl"})];
+    // It may need the machine's loader.
+    for folder in ["/lib", "/lib64"].into_iter().filter(|folder| Path::new(folder).exists()) {
+        volumes.push(json!({"name": folder[1..], "hostPath": {"path": folder}}));
+        mounts.push(json!({"name": folder[1..], "mountPath": folder, "readOnly": true}));
+    }
     let ask = "until kubectl auth whoami -o 'jsonpath={.status.userInfo.username}' 2>/dev/null; do sleep 0.2; done";
-    let mut app = pod("app", ask, volumes, json!([{"name": "kubectl", "mountPath": "/bin/kubectl"}]));
+    let mut app = pod("app", ask, volumes.into(), mounts.into());
     app["spec"]["serviceAccountName"] = json!("robot");
     assert_eq!(output(cluster, &app).await.trim(), "system:serviceaccount:default:robot");
 }

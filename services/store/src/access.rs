@@ -14,14 +14,13 @@ pub mod upkeep;
 use std::sync::Arc;
 
 use muster_kinds::SIGNING_KEY;
-use muster_objects::ApiError;
-use muster_objects::Key;
-use muster_objects::well_known::{CONTROLLER_REVISIONS, CRON_JOBS, DAEMON_SETS, JOBS, STATEFUL_SETS};
 use muster_objects::well_known::{
-    CUSTOM_RESOURCE_DEFINITIONS, DEPLOYMENTS, ENDPOINT_SLICES, ENDPOINTS, EVENTS, LIMIT_RANGES, NODES, PODS,
-    REPLICA_SETS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS, SERVICES,
+    CONTROLLER_REVISIONS, CRON_JOBS, CUSTOM_RESOURCE_DEFINITIONS, DAEMON_SETS, DEPLOYMENTS, ENDPOINT_SLICES, ENDPOINTS,
+    EVENTS, JOBS, LIMIT_RANGES, NAMESPACES, NODES, PERSISTENT_VOLUME_CLAIMS, PERSISTENT_VOLUMES,
+    POD_DISRUPTION_BUDGETS, PODS, REPLICA_SETS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS, SECRETS, SERVICE_ACCOUNTS,
+    SERVICES, STATEFUL_SETS, STORAGE_CLASSES,
 };
-use muster_objects::well_known::{NAMESPACES, PERSISTENT_VOLUME_CLAIMS, PERSISTENT_VOLUMES, SECRETS, SERVICE_ACCOUNTS};
+use muster_objects::{ApiError, Key};
 use muster_rpc::{Identity, Service};
 
 use crate::record::Record;
@@ -109,7 +108,7 @@ fn rules_of(service: Service) -> &'static [Rule] {
             (&["create"], REPLICA_SETS, ""),
             (PATCH, DEPLOYMENTS, "status"),
             (PATCH, SERVICES, "status"),
-            (PATCH, muster_objects::well_known::POD_DISRUPTION_BUDGETS, "status"),
+            (PATCH, POD_DISRUPTION_BUDGETS, "status"),
             (PATCH, RESOURCE_QUOTAS, "status"),
             RECORD_EVENTS,
         ],
@@ -119,10 +118,11 @@ fn rules_of(service: Service) -> &'static [Rule] {
             (&["create"], PODS, "binding"),
             // To preempt.
             (&["delete"], PODS, ""),
-            (READ, muster_objects::well_known::POD_DISRUPTION_BUDGETS, ""),
-            (READ, muster_objects::well_known::NAMESPACES, ""),
-            (READ, muster_objects::well_known::STORAGE_CLASSES, ""),
-            (READ, muster_objects::well_known::PERSISTENT_VOLUMES, ""),
+            (READ, POD_DISRUPTION_BUDGETS, ""),
+            (READ, NAMESPACES, ""),
+            (READ, STORAGE_CLASSES, ""),
+            (READ, PERSISTENT_VOLUMES, ""),
+            (&["get", "list", "watch", "patch"], PERSISTENT_VOLUME_CLAIMS, ""),
             (PATCH, PODS, "status"),
             RECORD_EVENTS,
         ],

@@ -82,6 +82,7 @@ fn make(mut planned: Vec<Planned>) -> Result<Vec<MountSource>> {
     for outer in planned.iter().filter(|outer| outer.is_projected) {
         for inner in &planned {
             let below = inner.target.strip_prefix(&outer.target).ok().and_then(|below| path_below(below.to_str()?));
+            let below = below.filter(|below| !below.as_os_str().is_empty());
             if let Some(point) = below.map(|below| outer.source.path.join(below)).filter(|point| !point.exists()) {
                 make_point(&point, inner).with_context(|| format!("cannot make room for {:?}", inner.target))?;
             }

@@ -110,7 +110,9 @@ impl Storage {
                 all.retain(|it| status.remove_conditions.iter().all(|kind| it["type"] != **kind));
                 all.retain(|it| news.iter().all(|new| new["type"] != it["type"]));
                 news.iter_mut().for_each(|new| new["lastTransitionTime"] = now.clone().into());
-                fields["conditions"] = [all, news].concat().into();
+                if !(all.is_empty() && news.is_empty() && old["status"]["conditions"].is_null()) {
+                    fields["conditions"] = [all, news].concat().into();
+                }
                 fields.as_object().unwrap().iter().for_each(|(name, value)| object["status"][name] = value.clone());
                 by_resource(resource).unwrap().check_status(&object["status"]).unwrap();
                 status.preconditions
