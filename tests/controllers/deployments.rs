@@ -1,4 +1,4 @@
-use muster_testkit::objects::{name, pod};
+use muster_testkit::objects::{condition, name, pod};
 use muster_testkit::{Cluster, until};
 use serde_json::{Value, json};
 
@@ -23,7 +23,7 @@ async fn rolled(cluster: &Cluster, app: &str, before: &[Value]) -> Vec<Value> {
 #[tokio::test]
 async fn a_workload_that_asks_rolls_for_each_change_to_its_configuration() {
     let cluster = support::cluster().simulated(1).start().await;
-    let kinds = ["deployments"];
+    let kinds = ["deployments", "daemonsets", "statefulsets"];
     for source in ["configmaps", "secrets"] {
         cluster.create(source, &json!({"metadata": {"name": "settings"}, "data": {"a": "MQ=="}})).await;
     }
@@ -100,4 +100,24 @@ async fn a_taken_name_gives_another_hash_and_overlapping_deployments_keep_their_
         assert_eq!(running["status"]["collisionCount"], collisions);
     }
     assert_eq!((cluster.items(&sets).await.len(), cluster.ready_pods("web", 2).await.len()), (3, 2));
+}
+
+#[tokio::test]
+#[ignore = "needs kubectl"]
+async fn a_rollout_that_cannot_advance_passes_its_deadline_and_can_be_undone() {
+    let cluster = support::cluster().simulated(1).start().await;
+    let (path, mut web) = (format!("{APPS}/deployments/web"), workload("web", "example.com/first"));
+    web["spec"]["progressDeadlineSeconds"] = 1.into();
+    cluster.create(&format!("{APPS}/deployments"), &web).await;
+    let first = cluster.ready_pods("web", 1).await.remove(0);
+    let because = |reason: &'static str| move |it: &Value| condition(it, "Progressing")["reason"] == reason;
+    cluster.once(&path, "rolled out", because("NewReplicaSetAvailable")).await;
+
+    cluster.patch(&path, &json!({"spec": {"template": {"spec": {"nodeSelector": {"no": "such"}}}}})).await;
+    cluster.once(&path, "stuck", because("ProgressDeadlineExceeded")).await;
+
+    cluster.succeeds(&["kubectl", "rollout", "undo", "deployment/web"], "");
+    let annotations = &cluster.once(&path, "back", because("NewReplicaSetAvailable")).await["metadata"]["annotations"];
+    assert_eq!(annotations["deployment.kubernetes.io/revision"], "3");
+    assert_eq!(cluster.ready_pods("web", 1).await[0]["metadata"]["uid"], first["metadata"]["uid"]);
 }

@@ -10,6 +10,8 @@ pub const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
 
 /// On a StorageClass: "true" if claims that name no class get this one.
 pub const DEFAULT_CLASS_ANNOTATION: &str = "storageclass.kubernetes.io/is-default-class";
+/// How manifests from before `storageClassName` name the class of a claim.
+pub const OLD_CLASS_ANNOTATION: &str = "volume.beta.kubernetes.io/storage-class";
 /// On a claim: the node that the scheduler chose for its first pod.
 pub const SELECTED_NODE_ANNOTATION: &str = "volume.kubernetes.io/selected-node";
 /// On a claim that has been bound. It is never given another volume.

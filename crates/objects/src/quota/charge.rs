@@ -125,8 +125,8 @@ impl Charge {
         let bytes = sizes.into_iter().filter_map(|size| size.as_str()?.parse().ok()).map(Quantity::units).max();
         let storage = i128::from(bytes.unwrap_or(0)) * UNIT;
         self.amounts.insert(REQUESTED_STORAGE.into(), storage);
-        let annotated = text(&claim["metadata"]["annotations"]["volume.beta.kubernetes.io/storage-class"]);
-        if let Some(class) = annotated.or(text(&spec["storageClassName"])) {
+        let annotated = text(&claim["metadata"]["annotations"][crate::storage::OLD_CLASS_ANNOTATION]);
+        if let Some(class) = text(&spec["storageClassName"]).or(annotated) {
             self.amounts.insert(format!("{class}{OF_CLASS}{PERSISTENT_VOLUME_CLAIMS}"), UNIT);
             self.amounts.insert(format!("{class}{OF_CLASS}{REQUESTED_STORAGE}"), storage);
         }

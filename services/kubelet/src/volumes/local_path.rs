@@ -18,11 +18,16 @@ use tokio::time::sleep;
 use crate::machine::mounts;
 use crate::supplies::by_name;
 use crate::supplies::views::Volume;
-use crate::support::{blocking, lock, names_in};
+use crate::support::{blocking, if_present, lock, names_in};
 
 const DATA: &str = "data";
 /// Beside the data, while the volume's reclaim policy is not `Delete`. It must outlast the object.
 const RETAIN_MARK: &str = "retain";
+/// Beside the data, since the volume was found missing without its deletion having been seen.
+const MISSING_MARK: &str = "missing";
+/// How long such a folder is kept. The store may be an empty or an older one, which a restore will put right.
+const MISSING_KEPT: Duration = Duration::from_secs(7 * 24 * 3600);
+const MISSING_PAUSE: Duration = Duration::from_secs(60);
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
 
 pub struct LocalPaths {
@@ -75,9 +80,12 @@ impl LocalPaths {
     /// Waits until the volume is gone, and then removes its folder unless that is to be retained.
     async fn reclaim(&self, name: &str) -> Result<()> {
         let collection = by_name(PERSISTENT_VOLUMES, "", name);
-        let mut feed = Feed::<Volume>::new(&self.store, collection, |object| serde_json::from_slice(&object.json));
+        let follow = || Feed::<Volume>::new(&self.store, collection.clone(), |it| serde_json::from_slice(&it.json));
+        let mut feed = follow();
         loop {
-            let (latest, may_be_gone) = match feed.next().await {
+            let update = feed.next().await;
+            let is_witnessed = matches!(update, Update::Changed { .. });
+            let (latest, may_be_gone) = match update {
                 Update::Listed { objects, .. } => {
                     let volume = objects.into_values().next();
                     (volume.as_ref().map(Volume::is_retained), volume.is_none())
@@ -100,7 +108,13 @@ impl LocalPaths {
             // Only the store's own word that there is no such volume may cost anyone their data.
             match self.store.get(Target::new(PERSISTENT_VOLUMES, "", name), Subresource::Unspecified).await {
                 Ok(_) => {}
-                Err(error) if error.reason == Reason::NotFound => return blocking(move || remove(&folder)).await,
+                Err(error) if error.reason == Reason::NotFound => {
+                    if blocking(move || remove_if_due(&folder, is_witnessed)).await? {
+                        return Ok(());
+                    }
+                    sleep(MISSING_PAUSE).await;
+                    feed = follow();
+                }
                 // It is another node's by now.
                 Err(error) if error.reason == Reason::Forbidden => return Ok(()),
                 Err(error) => return Err(error.into()),
@@ -109,7 +123,9 @@ impl LocalPaths {
     }
 }
 
+/// For a volume that exists.
 fn mark(folder: &Path, is_retained: bool) -> Result<()> {
+    if_present(fs::remove_file(folder.join(MISSING_MARK)))?;
     let file = folder.join(RETAIN_MARK);
     match (is_retained, file.exists()) {
         (true, false) => files::replace_durably(&file, b""),
@@ -118,13 +134,23 @@ fn mark(folder: &Path, is_retained: bool) -> Result<()> {
     }
 }
 
-fn remove(folder: &Path) -> Result<()> {
+/// For a volume that does not exist. Says whether its folder's fate is settled.
+fn remove_if_due(folder: &Path, is_witnessed: bool) -> Result<bool> {
     if folder.join(RETAIN_MARK).try_exists()? {
         tracing::info!(?folder, "keeping the folder of a deleted volume, whose reclaim policy was Retain");
-        return Ok(());
+        return Ok(true);
+    }
+    if !is_witnessed && folder.try_exists()? {
+        let Some(noted) = if_present(fs::metadata(folder.join(MISSING_MARK)))? else {
+            tracing::warn!(?folder, "the store has no volume for this folder, which will be removed in seven days");
+            return files::replace_durably(&folder.join(MISSING_MARK), b"").map(|()| false);
+        };
+        if !noted.modified()?.elapsed().is_ok_and(|age| age >= MISSING_KEPT) {
+            return Ok(false);
+        }
     }
     tracing::info!(?folder, "removing the folder of a deleted volume");
-    mounts::remove_folder(folder)
+    mounts::remove_folder(folder).map(|()| true)
 }
 
 #[cfg(test)]
@@ -137,8 +163,25 @@ mod tests {
         let root = folder_with(&[("pv/data/note", "")]);
         let folder = root.path().join("pv");
         for is_retained in [true, false] {
-            mark(&folder, is_retained).and_then(|()| remove(&folder)).unwrap();
+            mark(&folder, is_retained).and_then(|()| remove_if_due(&folder, true)).unwrap();
             assert_eq!([folder.exists(), folder.join("data/note").exists()], [is_retained; 2]);
         }
+    }
+
+    #[test]
+    fn a_folder_whose_volume_is_merely_missing_goes_only_after_an_unbroken_wait() {
+        let root = folder_with(&[("pv/data/note", "")]);
+        let folder = root.path().join("pv");
+        let goes = || remove_if_due(&folder, false).unwrap() || !folder.join("data/note").exists();
+        let wait = || {
+            let long_ago = std::time::SystemTime::now() - MISSING_KEPT;
+            fs::File::open(folder.join(MISSING_MARK)).unwrap().set_modified(long_ago).unwrap();
+        };
+        assert!(!goes() && !goes());
+        wait();
+        mark(&folder, false).unwrap();
+        assert!(!goes());
+        wait();
+        assert!(goes() && !folder.exists());
     }
 }

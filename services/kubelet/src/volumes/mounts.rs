@@ -71,8 +71,14 @@ fn part_of(mount: &VolumeMount, env: &[(String, String)]) -> Result<Option<PathB
 }
 
 fn make(mut planned: Vec<Planned>) -> Result<Vec<MountSource>> {
-    for Planned { volume, source, part, .. } in &mut planned {
+    for Planned { volume, source, part, is_projected, .. } in &mut planned {
         let Some((part, point)) = part else { continue };
+        if *is_projected && !source.path.join(&part).exists() {
+            // A folder made inside the volume would hide an optional key that comes later.
+            sub_path::leave_empty(point)?;
+            source.path.clone_from(point);
+            continue;
+        }
         // A host path of no type need not exist yet.
         let present = if source.path.exists() { Ok(()) } else { fs::create_dir_all(&source.path) };
         let mounted = present.map_err(Into::into).and_then(|()| sub_path::mount(&source.path, part, point));
@@ -103,6 +109,17 @@ fn make_point(point: &Path, inner: &Planned) -> std::io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_part_that_a_projected_volume_lacks_leaves_no_trace_in_it() {
+        let root = crate::testing::folder_with(&[("volume/other", "")]);
+        let (path, point) = (root.path().join("volume"), root.path().join("points/main.0"));
+        let (source, part) =
+            (MountSource { path: path.clone(), is_read_only: true }, Some(("key".into(), point.clone())));
+        let made = make(vec![Planned { volume: "v".into(), source, part, target: "/key".into(), is_projected: true }]);
+        assert_eq!(made.unwrap()[0].path, point);
+        assert!(point.is_dir() && !path.join("key").exists());
+    }
 
     #[test]
     fn an_expression_needs_its_variables_and_must_stay_inside() {

@@ -11,6 +11,7 @@ use muster_objects::Resources;
 use muster_objects::resources::MEMORY;
 use muster_rpc::files;
 use rustix::mount::{MountFlags, mount};
+use rustix::process::geteuid;
 
 use crate::pod::spec::{self, PodExt, Role};
 
@@ -47,7 +48,7 @@ fn memory_limit(pod: &Pod) -> Option<i128> {
     Some(peak)
 }
 
-/// It keeps what the folder already holds.
+/// It keeps what the folder already holds, and the owner and mode that its pod has given it.
 pub fn prepare(folder: &Path, medium: Medium, group: Option<u32>) -> Result<()> {
     // The folder is open to every user of the pod, so its parent shuts out those of the node.
     files::create_private_dir(folder)?;
@@ -63,9 +64,19 @@ pub fn prepare(folder: &Path, medium: Medium, group: Option<u32>) -> Result<()> 
         }
         .context("cannot mount a tmpfs")?;
     }
+    if !is_untouched(folder)? {
+        return Ok(());
+    }
     chown(folder, None, group)?;
     // With the setgid bit, new files belong to the pod's group too.
     Ok(fs::set_permissions(folder, Permissions::from_mode(if group.is_some() { 0o2777 } else { 0o777 }))?)
+}
+
+/// Whether it is as a new folder or a new tmpfs is.
+fn is_untouched(folder: &Path) -> Result<bool> {
+    let found = fs::metadata(folder)?;
+    let has_first_mode = [0o700, 0o1777].contains(&(found.mode() & 0o1777));
+    Ok(has_first_mode && found.uid() == geteuid().as_raw() && fs::read_dir(folder)?.next().is_none())
 }
 
 #[cfg(test)]
@@ -74,6 +85,17 @@ mod tests {
 
     use super::*;
     use crate::testing::pod_with;
+
+    #[test]
+    fn a_mode_that_the_pod_has_set_outlasts_the_kubelet() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = root.path().join("volume");
+        let prepared = || prepare(&folder, Medium::Disk, None).map(|()| fs::metadata(&folder).unwrap().mode() & 0o777);
+        assert_eq!(prepared().unwrap(), 0o777);
+        fs::write(folder.join("data"), "").unwrap();
+        fs::set_permissions(&folder, Permissions::from_mode(0o700)).unwrap();
+        assert_eq!(prepared().unwrap(), 0o700);
+    }
 
     #[test]
     fn memory_is_limited_by_the_volume_the_pod_and_the_node() {

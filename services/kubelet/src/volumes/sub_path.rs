@@ -1,8 +1,9 @@
 //! Mounts part of a volume. The pod's other containers may be changing the volume meanwhile, so the part is opened
 //! once, with the kernel holding the search inside the volume, and the runtime is given a mount of that very file.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
@@ -36,6 +37,13 @@ pub fn mount(volume: &Path, part: &Path, point: &Path) -> Result<()> {
         File::create_new(point).map(drop)
     }?;
     mount_bind(pinned(&found), point).with_context(|| format!("cannot mount {part:?}"))
+}
+
+/// Makes `point` an empty folder.
+pub fn leave_empty(point: &Path) -> Result<()> {
+    remove(point)?;
+    files::create_private_dir(point)?;
+    Ok(fs::set_permissions(point, Permissions::from_mode(0o755))?)
 }
 
 /// Removes every point in a folder, and never what a point shows.
@@ -81,7 +89,7 @@ fn open_below(volume: &Path, part: &Path) -> Result<OwnedFd, Errno> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+    use std::os::unix::fs::{MetadataExt, symlink};
     use std::sync::atomic::{AtomicBool, Ordering};
 
     use rustix::fs::{CWD, RenameFlags, renameat_with};

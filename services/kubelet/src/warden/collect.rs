@@ -31,7 +31,7 @@ async fn dead_containers_of(agent: &Agent, folders: &PodFolders, bound: &Bound) 
             return Ok(());
         }
         agent.clear_away(uid).await?;
-        let is_large = Storage::measure(folders, uid, &[]).await?.in_folder().bytes >= SMALL_FOLDER_BYTES;
+        let is_large = Storage::measure(folders, uid, &[]).await?.ephemeral().bytes >= SMALL_FOLDER_BYTES;
         return if is_large { agent.runtime.forget(uid).await } else { Ok(()) };
     }
     for run in &seen.runs {

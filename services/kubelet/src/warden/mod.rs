@@ -56,6 +56,12 @@ struct Leaving {
     awaited_until: Instant,
 }
 
+impl Leaving {
+    fn is_awaited(&self) -> bool {
+        self.awaited_until > Instant::now()
+    }
+}
+
 struct Reading {
     levels: Levels,
     /// The images are on the file system of the data directory.
@@ -84,7 +90,7 @@ impl Warden {
                     tracing::warn!(error = format!("{error:#}"), "cannot check the node's resources");
                 }
                 was_failing = outcome.is_err();
-                let is_busy = self.leaving.values().any(|pod| pod.awaited_until > Instant::now());
+                let is_busy = self.leaving.values().any(Leaving::is_awaited);
                 sleep(self.policy.interval.min(if is_busy { BUSY_INTERVAL } else { Duration::MAX })).await;
             }
         };
@@ -111,7 +117,7 @@ impl Warden {
         tenants.retain(|pod| !pod.is_critical && self.leaving.get(&pod.uid).is_none_or(|leaving| !leaving.is_hard));
         outcome = outcome.and(self.enforce_limits(&tenants).await);
         for shortage in &verdict.due {
-            let holds_it_up = |pod: &Leaving| pod.awaited_until > Instant::now() && (pod.is_hard || !shortage.is_hard);
+            let holds_it_up = |pod: &Leaving| pod.is_awaited() && (pod.is_hard || !shortage.is_hard);
             if !self.leaving.values().any(holds_it_up) {
                 outcome = outcome.and(self.relieve(shortage, &tenants, reading.shares_disk).await);
             }
@@ -168,9 +174,17 @@ impl Warden {
     }
 
     async fn clear_up(&mut self, pods: &[Bound]) -> Result<()> {
-        self.leaving.retain(|uid, _| pods.iter().any(|pod| pod.uid == *uid));
-        for pod in pods.iter().filter(|pod| pod.is_finished) {
-            if self.leaving.remove(&pod.uid).is_some() {
+        // A controller may delete the pod at once, while its files take a while to go.
+        self.leaving.retain(|uid, leaving| {
+            pods.iter().any(|pod| pod.uid == *uid) || (leaving.is_awaited() && self.folders.of(uid).exists())
+        });
+        for pod in pods {
+            let Some(leaving) = self.leaving.get(&pod.uid) else { continue };
+            if pod.is_finished {
+                self.leaving.remove(&pod.uid);
+                collect::remains(&self.agent, &pod.uid).await?;
+            } else if !leaving.is_awaited() {
+                // Its end has not been stored, perhaps since it has filled the store's own disk.
                 collect::remains(&self.agent, &pod.uid).await?;
             }
         }
@@ -247,7 +261,8 @@ impl Warden {
             let (mut holds, own) = (Holdings::default(), runs.iter().filter(|run| run.uid == *uid && run.is_running));
             match (signal.pressure(), self.agent.runtime.meter()) {
                 (Pressure::Memory, _) => {
-                    holds.memory = own.map(|run| run.rss_bytes).sum();
+                    holds.memory = own.clone().map(|run| run.rss_bytes).sum();
+                    holds.working_set = own.map(|run| run.working_set_bytes).sum();
                     holds.storage = Storage::measure_memory(&self.folders, uid).await?;
                 }
                 (Pressure::Disk, _) => holds.storage = Storage::measure(&self.folders, uid, &runs).await?,

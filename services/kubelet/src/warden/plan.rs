@@ -88,7 +88,7 @@ fn least_worth_freeing(signal: Signal) -> u64 {
 ///
 /// They rank as in Kubernetes: those over their request, then by priority, then by how far over they are. Of those
 /// that it takes to end the shortage, any whose eviction the others make needless is spared. If all together cannot
-/// end it, something else fills the node, and only the worst goes before the next measurement.
+/// end it, something else fills the node. Then none goes for a disk, and else only the worst before the next measurement.
 pub fn victims(candidates: &[Candidate], shortage: &Shortage) -> Vec<usize> {
     let least = least_worth_freeing(shortage.signal);
     let mut ranked: Vec<_> = candidates.iter().enumerate().filter(|(_, pod)| pod.used >= least).collect();
@@ -100,6 +100,9 @@ pub fn victims(candidates: &[Candidate], shortage: &Shortage) -> Vec<usize> {
         freed += u128::from(pod.used);
         freed >= missing
     });
+    if last_needed.is_none() && shortage.signal.pressure() == Pressure::Disk {
+        return Vec::new();
+    }
     ranked.truncate(last_needed.unwrap_or(0) + 1);
     let mut needed = Vec::new();
     for (position, pod) in ranked.into_iter().rev() {
@@ -147,7 +150,13 @@ mod tests {
     fn a_shortage_that_pods_did_not_cause_costs_one_at_a_time_and_none_that_holds_next_to_nothing() {
         assert_eq!(evicted(&[(0, 0, 1), (0, 0, 2)], 100), [1]);
         let logs_only = [Candidate { priority: 0, requested: 0, used: 20_000 }];
-        assert!(victims(&logs_only, &short_of(Signal::NodeBytes, 1 << 30)).is_empty());
+        assert!(victims(&logs_only, &short_of(Signal::NodeBytes, 1000)).is_empty());
+    }
+
+    #[test]
+    fn a_disk_that_evictions_cannot_free_enough_costs_no_pod() {
+        let pods = [Candidate { priority: 0, requested: 0, used: 5 << 20 }; 2];
+        assert_eq!([10, 11].map(|missing| victims(&pods, &short_of(Signal::NodeBytes, missing << 20)).len()), [2, 0]);
     }
 
     proptest! {

@@ -32,6 +32,8 @@ pub struct Tenant {
 pub struct Holdings {
     /// Without file cache, and without its volumes.
     pub memory: u64,
+    /// With shared memory, and with the file cache that is in use.
+    pub working_set: u64,
     pub tasks: u64,
     pub storage: Storage,
 }
@@ -113,7 +115,7 @@ impl Tenant {
             _ => holds.storage.in_folder(),
         };
         let used = match signal {
-            Signal::Memory => holds.all_memory(),
+            Signal::Memory => holds.all_memory().max(holds.working_set),
             Signal::Pids => holds.tasks,
             Signal::NodeBytes | Signal::ImageBytes => disk.bytes,
             Signal::NodeInodes | Signal::ImageInodes => disk.inodes,
@@ -169,7 +171,7 @@ mod tests {
 
     #[test]
     fn a_pod_is_charged_only_for_what_it_holds_of_the_resource_that_is_short() {
-        let holds = Holdings { memory: 5, tasks: 3, storage: storage(100, 20, 1) };
+        let holds = Holdings { memory: 5, working_set: 0, tasks: 3, storage: storage(100, 20, 1) };
         let used = |signal, shares_disk| tenant().candidate(signal, &holds, shares_disk).used;
         assert_eq!(
             [used(Signal::Memory, true), used(Signal::Pids, true), used(Signal::NodeInodes, true)],

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use muster_objects::storage::DEFAULT_CLASS_ANNOTATION;
+use muster_objects::storage::{DEFAULT_CLASS_ANNOTATION, OLD_CLASS_ANNOTATION};
 use muster_objects::well_known::{PERSISTENT_VOLUME_CLAIMS, STORAGE_CLASSES};
 use muster_objects::{ApiError, Key, Quantity};
 use serde_json::Value;
@@ -14,6 +14,10 @@ impl Context<'_> {
     /// Of several defaults, the newest. It is given here, so that a quota on the class is exact.
     pub(super) fn fill_storage_class(&self, claim: &mut Value) -> Result<(), ApiError> {
         if !claim["spec"]["storageClassName"].is_null() {
+            return Ok(());
+        }
+        if let Some(class) = claim["metadata"]["annotations"].get(OLD_CLASS_ANNOTATION).cloned() {
+            set(section(claim, "spec"), "storageClassName", class);
             return Ok(());
         }
         let marked = self.all_current(STORAGE_CLASSES, "", |class| class.mentions(DEFAULT_CLASS_ANNOTATION))?;
@@ -80,6 +84,10 @@ mod tests {
             bench.write(class(name, is_default, false)).unwrap();
         }
         assert_eq!([None, Some(""), Some("c")].map(|class| given(&bench, class)), ["b", "", "c"]);
+
+        let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+        let old = json!({"metadata": {"name": "old", "annotations": {OLD_CLASS_ANNOTATION: "c"}}, "spec": spec});
+        assert_eq!(bench.write(create(PERSISTENT_VOLUME_CLAIMS, &old)).unwrap()["spec"]["storageClassName"], "c");
     }
 
     #[test]
