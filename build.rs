@@ -18,7 +18,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let descriptors = protox::compile(files, [root])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
-    tonic_prost_build::configure().bytes(".").btree_map(".").compile_fds(with_json_as_bytes(descriptors))?;
+    let generator = tonic_prost_build::configure().bytes(".").btree_map(".").codec_path("crate::codec::Frugal");
+    generator.compile_fds(with_json_as_bytes(descriptors))?;
     Ok(())
 }
 

@@ -59,3 +59,20 @@ async fn muster_does_the_everyday_commands() {
 async fn kubectl_does_the_everyday_commands() {
     applies_gets_scales_reads_logs_and_deletes("kubectl").await;
 }
+
+#[tokio::test]
+async fn bench_runs_each_part_and_deletes_only_its_own_namespace() {
+    let cluster = support::cluster().simulated(2).start().await;
+    let shown = cluster.succeeds(&["muster", "bench", "--steps=3", "--pods=120", "--churn-for=2s", "-ojson"], "");
+    let figures: serde_json::Value = serde_json::from_str(&shown).unwrap();
+    assert_eq!(figures["oneMoreReplica"]["samples"], 3);
+    let churn = &figures["churn"];
+    for figure in [&figures["podsReadyPerSecond"], &churn["podsDeletedPerSecond"], &churn["write"]["p99Ms"]] {
+        assert!(figure.as_f64().unwrap() > 0.0, "{shown}");
+    }
+    assert!(cluster.fails(&["muster", "bench", "-n", "default"], "").contains("already exists"));
+    // Two nodes hold 220 pods.
+    let stalled = cluster.fails(&["muster", "bench", "--steps=0", "--pods=230", "--timeout=1s"], "");
+    assert!(stalled.contains("no further pod became Ready"), "{stalled}");
+    until("only the four namespaces", async || cluster.items("/api/v1/namespaces").await, |all| all.len() == 4).await;
+}

@@ -1,5 +1,6 @@
 //! The parts that all objects share, as slim views for caches. They are read from JSON and never written back.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::sync::Arc;
 
@@ -17,7 +18,18 @@ pub struct Key {
 
 impl Key {
     pub fn new(namespace: &str, name: &str) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
+        thread_local! {
+            /// Keys come in runs of one namespace, whose text they can share.
+            static LAST_NAMESPACE: RefCell<Arc<str>> = RefCell::default();
+        }
+        let shared = |last: &mut Arc<str>| {
+            if **last != *namespace {
+                *last = namespace.into();
+            }
+            last.clone()
+        };
+        let namespace = if namespace.is_empty() { Arc::default() } else { LAST_NAMESPACE.with_borrow_mut(shared) };
+        Self { namespace, name: name.into() }
     }
 
     pub fn cluster_wide(name: &str) -> Self {

@@ -1,5 +1,7 @@
 //! Muster's gRPC messages, clients and servers, generated from `proto/` by the top-level `build.rs`.
 
+mod codec;
+
 /// The `muster.v1` package.
 pub mod v1 {
     tonic::include_proto!("muster.v1");

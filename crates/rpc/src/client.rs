@@ -34,7 +34,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 const WATCHFUL_PING: Duration = Duration::from_millis(600);
 const WATCHFUL_TIMEOUT: Duration = Duration::from_secs(1);
 /// An error with all its causes travels in a trailer, and outgrows the default of 16 KiB.
-const MAX_HEADER_BYTES: u32 = 64 * 1024;
+pub(crate) const MAX_HEADER_BYTES: u32 = 64 * 1024;
 /// All streams share this window. It is far above one stream's, so that a few slow readers cannot stall the others.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 const STREAM_WINDOW: u32 = 256 * 1024;
@@ -88,8 +88,7 @@ fn watchful(endpoint: Endpoint) -> Endpoint {
 }
 
 fn dialing(endpoint: &Endpoint, config: Arc<ClientConfig>, name: &str, addresses: &[String]) -> Result<Channel> {
-    let server_name = ServerName::try_from(name.to_owned()).with_context(|| format!("{name:?} is no server name"))?;
-    let dialer = Arc::new(Dialer { tls: config.into(), server_name, addresses: addresses.into() });
+    let dialer = Dialer::new(config, name, addresses)?;
     // The dialer does the TLS, so to tonic this is plain HTTP/2.
     Ok(endpoint.connect_with_connector_lazy(tower::service_fn(move |_| dialer.clone().dial())))
 }
@@ -106,15 +105,25 @@ fn endpoint(address: &str) -> Result<Endpoint> {
         .initial_stream_window_size(STREAM_WINDOW))
 }
 
-struct Dialer {
+pub(crate) struct Dialer {
     tls: TlsConnector,
     server_name: ServerName<'static>,
     addresses: Box<[String]>,
 }
 
 impl Dialer {
+    fn new(config: Arc<ClientConfig>, name: &str, addresses: &[String]) -> Result<Arc<Self>> {
+        let server_name =
+            ServerName::try_from(name.to_owned()).with_context(|| format!("{name:?} is no server name"))?;
+        Ok(Arc::new(Self { tls: config.into(), server_name, addresses: addresses.into() }))
+    }
+
+    pub(crate) fn of(credentials: &Credentials, server: &Identity, address: &str) -> Result<Arc<Self>> {
+        Self::new(credentials.client_config(), &name_of(server)?, &[address.into()])
+    }
+
     /// Takes the first handshake to complete. The next address is dialled as soon as one fails or dawdles.
-    async fn dial(self: Arc<Self>) -> io::Result<TokioIo<TlsStream<TcpStream>>> {
+    pub(crate) async fn dial(self: Arc<Self>) -> io::Result<TokioIo<TlsStream<TcpStream>>> {
         let (mut racing, mut failures) = (FuturesUnordered::new(), Vec::new());
         for index in 0.. {
             racing.extend(self.addresses.get(index).map(|address| self.attempt(address)));

@@ -9,6 +9,7 @@ pub mod flags;
 pub mod identity;
 pub mod joining;
 mod layers;
+pub mod lean;
 pub mod listener;
 pub mod process;
 mod reflection;

@@ -189,6 +189,7 @@ impl Address {
             namespace: self.namespace.clone(),
             label_selector: query.get("labelSelector").unwrap_or_default().into(),
             field_selector,
+            ..Collection::default()
         })
     }
 }

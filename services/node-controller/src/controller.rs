@@ -32,7 +32,7 @@ impl NodeController {
     pub fn new(store: &Store, credentials: Arc<Credentials>, timing: Timing, board: Board) -> Self {
         Self {
             nodes: Mirror::new(store, Collection::all(NODES)),
-            pods: Mirror::new(store, Collection::all(PODS)),
+            pods: Mirror::new(store, Collection { unhurried: true, ..Collection::all(PODS) }),
             fleet: Fleet::new(timing),
             prober: Prober::new(credentials, timing.silence),
             next_round: Box::pin(tokio::time::sleep(Duration::ZERO)),

@@ -11,9 +11,9 @@ use futures_util::{FutureExt, StreamExt};
 use muster_proto::v1::node_info_service_client::NodeInfoServiceClient;
 use muster_proto::v1::witness_service_client::WitnessServiceClient;
 use muster_proto::v1::{GetNodeInfoRequest, GetNodeInfoResponse, ProbeRequest, ProbeResponse, WitnessRequest};
+use muster_rpc::lean::LeanChannel;
 use muster_rpc::status::root_cause;
-use muster_rpc::{Credentials, Identity, client};
-use tonic::transport::Channel;
+use muster_rpc::{Credentials, Identity};
 use tonic::{Response, Status};
 
 use crate::fleet::Name;
@@ -46,7 +46,7 @@ struct Link {
     /// Tells its calls from those to an earlier address of the node.
     serial: u64,
     address: SocketAddr,
-    channel: Channel,
+    channel: LeanChannel,
     /// The serial of a [`Question`].
     redialled_for: u64,
     /// Of the facts last fetched.
@@ -84,8 +84,8 @@ async fn within<T>(deadline: Duration, call: impl Future<Output = Result<Respons
     }
 }
 
-fn channel(credentials: &Credentials, name: &str, address: SocketAddr) -> Option<Channel> {
-    client::channel(credentials, &Identity::node(name), &[address.to_string()])
+fn channel(credentials: &Credentials, name: &str, address: SocketAddr) -> Option<LeanChannel> {
+    LeanChannel::new(credentials, &Identity::node(name), &address.to_string())
         .inspect_err(|error| tracing::warn!(node = ?name, error = ?format!("{error:#}"), "cannot dial the kubelet"))
         .ok()
 }

@@ -1,5 +1,6 @@
 //! Connects [`Replicas`] to the store for one term.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -8,11 +9,15 @@ use muster_objects::well_known::{LIMIT_RANGES, NODES, PODS, REPLICA_SETS, REPLIC
 use muster_proto::v1::{Collection, Write};
 use muster_rpc::Service;
 use serde::de::IgnoredAny;
+use tokio::time::{Instant, sleep_until};
 
 use crate::host::Host;
 use crate::pod::Pod;
 use crate::replicas::{Replicas, Uid};
-use crate::set::{REPLICA_SET, REPLICATION_CONTROLLER, Set};
+use crate::set::{Kind, REPLICA_SET, REPLICATION_CONTROLLER, Set};
+
+/// How long news that changes only a status waits. A status write at once would hold up the commit of the pod's binding.
+const LEISURE: Duration = Duration::from_millis(10);
 
 pub struct ReplicaController {
     controllers: Mirror<Set>,
@@ -26,6 +31,18 @@ pub struct ReplicaController {
     store: Store,
     replicas: Replicas,
     recorder: Recorder,
+    unhurried: HashSet<Uid>,
+    unhurried_until: Instant,
+}
+
+fn is_only_reported(change: &Change<Set>) -> bool {
+    let [old, new] = [&change.old, &change.new].map(|set| set.as_ref().map(|set| &set.metadata));
+    old.zip(new).is_some_and(|(old, new)| (&old.uid, old.generation) == (&new.uid, new.generation))
+}
+
+fn is_only_created(change: &Change<Pod>) -> bool {
+    let is_starting = |pod: &Pod| pod.controller.is_some() && pod.is_active() && pod.ready_since.is_none() && !pod.lost;
+    change.old.is_none() && change.new.as_deref().is_some_and(is_starting)
 }
 
 impl ReplicaController {
@@ -40,7 +57,36 @@ impl ReplicaController {
             store: store.clone(),
             replicas: Replicas::new(fastrand::Rng::new(), eviction_timeout),
             recorder: Recorder::start(store, Service::ReplicationController.name(), ""),
+            unhurried: HashSet::new(),
+            unhurried_until: Instant::now(),
         }
+    }
+
+    fn sets_changed(&mut self, kind: &'static Kind, changes: Vec<Change<Set>>) -> Vec<Uid> {
+        let (mut urgent, mut others) = (Vec::new(), Vec::new());
+        for change in changes {
+            let concerned = if is_only_reported(&change) { &mut others } else { &mut urgent };
+            concerned.extend(self.replicas.set_changed(kind, change));
+        }
+        self.put_off(others);
+        urgent
+    }
+
+    fn pods_changed(&mut self, changes: &[Change<Pod>]) -> Vec<Uid> {
+        let (now, mut urgent, mut others) = (Timestamp::now(), Vec::new(), Vec::new());
+        for change in changes {
+            self.replicas.pod_changed(change, now, if is_only_created(change) { &mut others } else { &mut urgent });
+        }
+        self.put_off(others);
+        urgent.dedup();
+        urgent
+    }
+
+    fn put_off(&mut self, sets: Vec<Uid>) {
+        if self.unhurried.is_empty() {
+            self.unhurried_until = Instant::now() + LEISURE;
+        }
+        self.unhurried.extend(sets);
     }
 
     fn limited_by(&self, changes: &[Change<IgnoredAny>]) -> Vec<Uid> {
@@ -67,18 +113,10 @@ impl Controller for ReplicaController {
         tokio::select! {
             // A set's deletion or scaling should be known before what it did to the pods.
             biased;
-            changes = self.controllers.changed() => {
-                changes.into_iter().filter_map(|change| self.replicas.set_changed(&REPLICATION_CONTROLLER, change)).collect()
-            }
-            changes = self.replica_sets.changed() => {
-                changes.into_iter().filter_map(|change| self.replicas.set_changed(&REPLICA_SET, change)).collect()
-            }
-            changes = self.pods.changed() => {
-                let (now, mut concerned) = (Timestamp::now(), Vec::new());
-                changes.iter().for_each(|change| self.replicas.pod_changed(change, now, &mut concerned));
-                concerned.dedup();
-                concerned
-            }
+            changes = self.controllers.changed() => self.sets_changed(&REPLICATION_CONTROLLER, changes),
+            changes = self.replica_sets.changed() => self.sets_changed(&REPLICA_SET, changes),
+            () = sleep_until(self.unhurried_until), if !self.unhurried.is_empty() => self.unhurried.drain().collect(),
+            changes = self.pods.changed() => self.pods_changed(&changes),
             Some(update) = async { Some(self.hosts.as_mut()?.next().await) } => {
                 self.replicas.hosts_changed(update, Timestamp::now())
             }

@@ -1,14 +1,17 @@
 //! One version of one object: its bytes, and the few facts that selectors and preconditions need.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use muster_kinds::custom::Definition;
 use muster_kinds::{Kind, Names};
-use muster_objects::well_known::CUSTOM_RESOURCE_DEFINITIONS;
+use muster_objects::well_known::{CUSTOM_RESOURCE_DEFINITIONS, PODS};
 use muster_objects::{ApiError, Key, Labels};
 use muster_proto::v1::Object;
-use serde_json::Value;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
 use crate::claims::{Claim, claims_of};
 
@@ -27,7 +30,7 @@ pub struct Record {
     pub labels: Labels,
     pub claims: Box<[Claim]>,
     /// In the order of the kind's selectable fields.
-    fields: Box<[Box<str>]>,
+    fields: Texts,
     /// Of a CustomResourceDefinition.
     defined: Option<Box<(Names, Option<Definition>)>>,
 }
@@ -44,7 +47,7 @@ impl Record {
 
     /// Reads what a back end kept.
     pub fn restore(kind: &'static Kind, key: Key, json: &[u8]) -> anyhow::Result<Self> {
-        let object: Value = serde_json::from_slice(json)?;
+        let object = if kind.resource == PODS { skim(kind, json)? } else { serde_json::from_slice(json)? };
         let version = text(&object["metadata"]["resourceVersion"]).parse()?;
         Ok(Self::describe(kind, key, version, Bytes::copy_from_slice(json), &object))
     }
@@ -54,9 +57,9 @@ impl Record {
         let labels = metadata["labels"].as_object().into_iter().flatten();
         let fields =
             kind.selectable_fields.iter().map(|field| match field.path.iter().fold(object, |at, step| &at[step]) {
-                Value::Null => field.absent.into(),
-                Value::String(value) => value.as_str().into(),
-                other => other.to_string().into(),
+                Value::Null => Cow::Borrowed(field.absent),
+                Value::String(value) => Cow::Borrowed(value.as_str()),
+                other => Cow::Owned(other.to_string()),
             });
         Self {
             kind,
@@ -101,6 +104,20 @@ impl Record {
         str::from_utf8(&self.json).is_ok_and(|json| json.contains(text))
     }
 
+    /// Whether `next`, which was sealed from this object, differs in nothing but its version.
+    pub fn is_repeated_by(&self, next: &Self) -> bool {
+        // An equal object has its version in the same place, so the first difference lies inside that.
+        let same = self.json.iter().zip(&next.json).take_while(|(one, other)| one == other).count();
+        let Some(start) = self.json[..same].iter().rposition(|byte| *byte == b'"').map(|quote| quote + 1) else {
+            return false;
+        };
+        let rest = |record: &Self| {
+            let digits = record.version.to_string();
+            record.json[start..].strip_prefix(digits.as_bytes()).map(|rest| record.json.slice_ref(rest))
+        };
+        self.json == next.json || rest(self).is_some_and(|own| rest(next) == Some(own))
+    }
+
     /// The same state under a later version, as a watcher sees an object leave its selection.
     pub fn restamped(self: &Arc<Self>, version: u64) -> Arc<Self> {
         let seal = |mut object| Arc::new(Self::seal(self.kind, self.key.clone(), version, &mut object));
@@ -111,13 +128,7 @@ impl Record {
         match name {
             NAME_FIELD => Some(&self.key.name),
             NAMESPACE_FIELD => Some(&self.key.namespace),
-            _ => self
-                .kind
-                .selectable_fields
-                .iter()
-                .zip(&self.fields)
-                .find(|(field, _)| field.name == name)
-                .map(|(_, value)| &**value),
+            _ => self.fields.get(self.kind.selectable_fields.iter().position(|field| field.name == name)?),
         }
     }
 
@@ -128,6 +139,56 @@ impl Record {
 
     pub fn to_object(&self) -> Object {
         Object { json: self.json.clone(), resource_version: self.version }
+    }
+}
+
+/// Only what [`Record::describe`] reads of a pod. Parsing all of every pod would take most of a large store's start.
+fn skim(kind: &Kind, json: &[u8]) -> serde_json::Result<Value> {
+    type Members<'a> = BTreeMap<&'a str, &'a RawValue>;
+    #[derive(serde::Deserialize)]
+    struct Parts<'a> {
+        #[serde(borrow)]
+        metadata: Members<'a>,
+        #[serde(borrow, default)]
+        spec: Members<'a>,
+        #[serde(borrow, default)]
+        status: Members<'a>,
+    }
+    let Parts { metadata, spec, status } = serde_json::from_slice(json)?;
+    let keep = |part: &str, members: Members| {
+        let is_read = |name: &str| {
+            (part == "metadata" && ["deletionTimestamp", "labels", "resourceVersion", "uid"].contains(&name))
+                || kind.selectable_fields.iter().any(|field| field.path.starts_with(&[part, name]))
+        };
+        let kept = members.into_iter().filter(|(name, _)| is_read(name));
+        let parsed = kept.map(|(name, raw)| Ok((name.to_owned(), serde_json::from_str(raw.get())?)));
+        Ok((part.to_owned(), Value::Object(parsed.collect::<serde_json::Result<Map<_, _>>>()?)))
+    };
+    [keep("metadata", metadata), keep("spec", spec), keep("status", status)].into_iter().collect()
+}
+
+/// Several short strings in two allocations.
+struct Texts {
+    joined: Box<str>,
+    ends: Box<[u32]>,
+}
+
+impl Texts {
+    fn get(&self, position: usize) -> Option<&str> {
+        let start = position.checked_sub(1).and_then(|before| self.ends.get(before)).map_or(0, |end| *end);
+        self.joined.get(start as usize..*self.ends.get(position)? as usize)
+    }
+}
+
+impl<T: AsRef<str>> FromIterator<T> for Texts {
+    fn from_iter<I: IntoIterator<Item = T>>(texts: I) -> Self {
+        let mut joined = String::with_capacity(256);
+        let append = |text: T| {
+            joined.push_str(text.as_ref());
+            joined.len() as u32
+        };
+        let ends = texts.into_iter().map(append).collect();
+        Self { joined: joined.as_str().into(), ends }
     }
 }
 
@@ -164,4 +225,45 @@ pub fn items(value: &Value) -> &[Value] {
 /// A string's content, and nothing for any other value.
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_restored_pod_is_described_as_it_was_when_sealed() {
+        let (kind, key) = (muster_kinds::by_resource(PODS).unwrap(), Key::new("n", "a"));
+        let mut pod = json!({"metadata": {"uid": "u", "labels": {"a": "b"}, "deletionTimestamp": "now"}});
+        for field in kind.selectable_fields {
+            *field.path.iter().fold(&mut pod, |at, step| &mut at[step]) = field.name.into();
+        }
+        let sealed = Record::seal(kind, key.clone(), 7, &mut pod);
+        let restored = Record::restore(kind, key, &sealed.json).unwrap();
+        assert_eq!((restored.version, &*restored.uid, restored.is_deleting), (7, "u", true));
+        assert_eq!(restored.labels, sealed.labels);
+        assert!(kind.selectable_fields.iter().all(|field| restored.field(field.name) == Some(field.name)));
+    }
+
+    #[test]
+    fn a_record_is_repeated_by_one_that_differs_only_in_its_version() {
+        let kind = muster_kinds::by_resource("configmaps").unwrap();
+        let record = |version: u64, early: u64, late: u64| {
+            let metadata = json!({"name": "a", "uid": late.to_string()});
+            Record::seal(
+                kind,
+                Key::new("n", "a"),
+                version,
+                &mut json!({"data": {"a": early.to_string()}, "metadata": metadata}),
+            )
+        };
+        let numbers = [1, 9, 10, 19, 100];
+        for (old, new) in numbers.into_iter().flat_map(|old| numbers.map(|new| (old, new))) {
+            assert!(record(old, 7, 7).is_repeated_by(&record(new, 7, 7)));
+            assert_eq!(record(old, old, 7).is_repeated_by(&record(new, new, 7)), old == new);
+            assert_eq!(record(old, 7, old).is_repeated_by(&record(new, 7, new)), old == new);
+        }
+    }
 }

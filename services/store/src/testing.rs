@@ -132,7 +132,13 @@ pub fn delete(target: &Target, grace_period_seconds: Option<i64>) -> Write {
 pub fn pods(namespace: &str, labels: &str, fields: &str) -> Filter {
     let (resource, namespace) = ("pods".into(), namespace.into());
     Filter::parse(
-        Some(Collection { resource, namespace, label_selector: labels.into(), field_selector: fields.into() }),
+        Some(Collection {
+            resource,
+            namespace,
+            label_selector: labels.into(),
+            field_selector: fields.into(),
+            ..Collection::default()
+        }),
         &State::new(0),
     )
     .unwrap()

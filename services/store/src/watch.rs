@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{Stream, stream};
+use futures_util::{FutureExt, Stream, stream};
 use muster_objects::ApiError;
 use muster_proto::v1::WatchResponse;
 use muster_rpc::Identity;
@@ -15,10 +15,13 @@ use crate::tenure::Tenure;
 /// A quiet watch is told this often how far the store has come, so that it can still resume after a break.
 const PROGRESS_PERIOD: Duration = Duration::from_secs(30);
 
+const GATHERING: Duration = Duration::from_millis(10);
+
 struct Watch {
     state: SharedState,
     id: WatchId,
     wake: Arc<Notify>,
+    is_unhurried: bool,
     /// The version last sent.
     reported: Option<u64>,
     /// A machine can be replaced while it watches.
@@ -32,10 +35,10 @@ pub fn open(
     filter: Filter,
     start: Start,
 ) -> Result<impl Stream<Item = Result<WatchResponse, ApiError>> + use<>, ApiError> {
-    let wake = Arc::new(Notify::new());
+    let (wake, is_unhurried) = (Arc::new(Notify::new()), filter.is_unhurried);
     let id = state.lock().watch(caller.user(), filter, start, wake.clone())?;
     wake.notify_one();
-    let watch = Watch { state: state.clone(), id, wake, reported: None, tenure: Tenure::of(caller) };
+    let watch = Watch { state: state.clone(), id, wake, is_unhurried, reported: None, tenure: Tenure::of(caller) };
     Ok(stream::unfold(Some(watch), async |watch| {
         let mut watch = watch?;
         let response = watch.next().await;
@@ -47,7 +50,13 @@ pub fn open(
 impl Watch {
     async fn next(&mut self) -> Result<WatchResponse, ApiError> {
         loop {
-            let _ = tokio::time::timeout(PROGRESS_PERIOD, self.wake.notified()).await;
+            // A watch that is behind goes on at once.
+            if self.wake.notified().now_or_never().is_none() {
+                let _ = tokio::time::timeout(PROGRESS_PERIOD, self.wake.notified()).await;
+                if self.is_unhurried {
+                    tokio::time::sleep(GATHERING).await;
+                }
+            }
             let mut state = self.state.lock();
             self.tenure.iter_mut().try_for_each(|tenure| tenure.check(&state))?;
             let response = state.drain(self.id)?;

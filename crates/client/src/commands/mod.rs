@@ -1,6 +1,7 @@
 //! The subcommands, and the flags that they share.
 
 mod apply;
+mod bench;
 mod delete;
 mod get;
 mod logs;
@@ -32,6 +33,8 @@ pub enum Command {
     Logs(logs::Logs),
     /// Delete objects
     Delete(delete::Delete),
+    /// Measure how fast a cluster, Muster's or any other, reacts and scales
+    Bench(bench::Bench),
 }
 
 pub async fn run(command: Command) -> anyhow::Result<()> {
@@ -42,6 +45,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
         Command::Scale(command) => command.run(out).await,
         Command::Logs(command) => command.run(out).await,
         Command::Delete(command) => command.run(out).await,
+        Command::Bench(command) => command.run(out).await,
     };
     outcome.or_else(|error| match error.downcast_ref().map(io::Error::kind) {
         // The reader, such as `head`, has seen enough.

@@ -13,7 +13,7 @@ use futures_util::stream::{self, AbortHandle, BoxStream, FuturesUnordered, Selec
 use futures_util::{FutureExt, StreamExt};
 use jiff::Timestamp;
 use muster_control::{Controller, Feed, Plan, Store, Update};
-use muster_objects::well_known::CUSTOM_RESOURCE_DEFINITIONS;
+use muster_objects::well_known::{CUSTOM_RESOURCE_DEFINITIONS, PODS};
 use muster_proto::v1::{Collection, WatchRequest};
 use muster_rpc::client::CALL_TIMEOUT;
 
@@ -47,7 +47,7 @@ impl Collector {
         self.handles.extract_if(|id, _| self.graph.resource(*id).is_none()).for_each(|(_, handle)| handle.abort());
         for (id, resource) in self.graph.kinds() {
             self.handles.entry(id).or_insert_with(|| {
-                let collection = Collection::all(resource);
+                let collection = Collection { unhurried: resource == PODS, ..Collection::all(resource) };
                 let feed = match resource {
                     CUSTOM_RESOURCE_DEFINITIONS => {
                         Feed::new(&self.store, collection, |it| Object::read_definition(&it.json))

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::view::ephemeral_claim_name;
 use super::{Notice, Notices};
 
-/// The claims that a pod should have. It is empty for nearly every pod.
+/// The claims that a pod should have.
 #[derive(PartialEq, Deserialize)]
 #[serde(from = "StoredPod")]
 struct Wishes {
@@ -85,7 +85,8 @@ pub struct EphemeralClaims {
 
 impl EphemeralClaims {
     pub fn new(store: &Store) -> Self {
-        let pending = Collection { field_selector: "status.phase=Pending".into(), ..Collection::all(PODS) };
+        let (field_selector, containing) = ("status.phase=Pending".into(), r#""ephemeral":{"#.into());
+        let pending = Collection { field_selector, containing, ..Collection::all(PODS) };
         Self {
             pods: Mirror::new(store, pending),
             claims: Mirror::new(store, Collection::all(PERSISTENT_VOLUME_CLAIMS)),

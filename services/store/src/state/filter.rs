@@ -9,12 +9,16 @@ use serde_json::Value;
 use super::State;
 use crate::record::{NAME_FIELD, NAMESPACE_FIELD, NODE_FIELD, Record};
 
+const MAX_CONTAINED_BYTES: usize = 256;
+
 pub struct Filter {
     pub kind: &'static Kind,
     /// Empty for all.
     pub namespace: String,
     labels: Selector,
     fields: Selector,
+    containing: String,
+    pub is_unhurried: bool,
 }
 
 impl Filter {
@@ -34,22 +38,35 @@ impl Filter {
             )));
         }
         let namespace = if kind.namespaced { collection.namespace } else { String::new() };
-        Ok(Self { kind, namespace, labels: Selector::parse_labels(&collection.label_selector)?, fields })
+        if collection.containing.len() > MAX_CONTAINED_BYTES {
+            return Err(ApiError::bad_request(format_args!("containing is longer than {MAX_CONTAINED_BYTES} bytes")));
+        }
+        let labels = Selector::parse_labels(&collection.label_selector)?;
+        Ok(Self {
+            kind,
+            namespace,
+            labels,
+            fields,
+            containing: collection.containing,
+            is_unhurried: collection.unhurried,
+        })
     }
 
     /// Everything of a kind in a namespace.
     pub fn namespace(kind: &'static Kind, namespace: &str) -> Self {
-        Self { kind, namespace: namespace.into(), labels: Selector::default(), fields: Selector::default() }
+        let (labels, fields, containing, is_unhurried) = Default::default();
+        Self { kind, namespace: namespace.into(), labels, fields, containing, is_unhurried }
     }
 
     pub fn has_selector(&self) -> bool {
-        self.labels.keys().chain(self.fields.keys()).next().is_some()
+        self.labels.keys().chain(self.fields.keys()).next().is_some() || !self.containing.is_empty()
     }
 
     pub fn matches(&self, record: &Record) -> bool {
         (self.namespace.is_empty() || *self.namespace == *record.key.namespace)
             && self.labels.matches(|key| record.labels.get(key))
             && self.matches_fields(record)
+            && (self.containing.is_empty() || record.mentions(&self.containing))
     }
 
     fn matches_fields(&self, record: &Record) -> bool {

@@ -6,10 +6,10 @@ use muster_kinds::Kind;
 
 use crate::record::Change;
 
-/// About 4,000 changes to pods.
+/// About 3,000 changes to pods.
 pub const MAX_BYTES: usize = 8 * 1024 * 1024;
 /// Roughly what a change and its record take beside their JSON.
-const OVERHEAD_BYTES: usize = 256;
+const OVERHEAD_BYTES: usize = 640;
 
 pub struct History {
     changes: VecDeque<Change>,

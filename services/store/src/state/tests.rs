@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use muster_proto::v1::WatchEventType;
+use muster_proto::v1::{Collection, WatchEventType};
 use muster_testkit::objects::pod;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -23,6 +23,21 @@ fn list(state: &State, filter: &Filter, limit: u32, mut token: String) -> (View,
         )
     };
     (page.objects.iter().map(entry).collect(), token)
+}
+
+#[test]
+fn objects_can_be_selected_by_a_short_text() {
+    let mut bench = Bench::new();
+    for name in ["web", "cache"] {
+        bench.write(create("pods", &pod(name))).unwrap();
+    }
+    let filter = |text: &str| {
+        let collection = Collection::all("pods");
+        Filter::parse(Some(Collection { containing: text.into(), ..collection }), &bench.state)
+    };
+    let found = list(&bench.state, &filter(r#""app":"web""#).unwrap(), 0, String::new()).0;
+    assert_eq!(Vec::from_iter(found.keys().map(|(_, name)| &**name)), ["web"]);
+    assert!(filter(&"x".repeat(257)).is_err());
 }
 
 fn follow(state: &mut State, id: WatchId, view: &mut View) {

@@ -16,6 +16,8 @@ pub const MAX_QUEUED_BYTES: usize = 32 * 1024 * 1024;
 pub const MAX_WATCHES_PER_USER: usize = 2500;
 /// A response ends with the event that takes it past this. Both ends keep buffers of about this size for each watch.
 const RESPONSE_BYTES: usize = 64 * 1024;
+/// The same for a watch of one node's pods, of which there are thousands.
+const NODE_RESPONSE_BYTES: usize = 4 * 1024;
 
 pub type WatchId = u64;
 
@@ -95,7 +97,8 @@ impl Watcher {
 
     fn drain(&mut self, store_version: u64) -> WatchResponse {
         let (mut events, mut bytes, mut last_version) = (Vec::new(), 0, store_version);
-        while bytes < RESPONSE_BYTES
+        let limit = if self.filter.node().is_some() { NODE_RESPONSE_BYTES } else { RESPONSE_BYTES };
+        while bytes < limit
             && let Some(Event { kind, record, traceparent }) = self.next_event()
         {
             let (namespace, name) = (record.key.namespace.to_string(), record.key.name.to_string());

@@ -56,7 +56,7 @@ pub use self::delete::SYSTEM_NAMESPACES;
 pub use self::part::Part;
 pub use self::staged::Staged;
 use crate::policy::Policy;
-use crate::record::{Change, Record, to_json};
+use crate::record::{Change, Record};
 use crate::state::State;
 
 /// What a create, update or patch may grow an object to. It holds Kubernetes' 1 MiB of data with its metadata.
@@ -171,18 +171,18 @@ impl Context<'_> {
     fn conclude(&self, draft: Draft, max_bytes: usize, traceparent: Option<Arc<str>>) -> Result<Decision, ApiError> {
         let Draft { address: Address { kind, key }, before, mut object, warnings, options, part } = draft;
         let removed = self.is_due_for_removal(kind, &key, &object) && !self.holds_custom_objects(kind, &key);
-        if let Some(unchanged) = before.as_ref().filter(|before| !removed && before.json == to_json(&object)) {
-            return Ok(Decision {
-                result: WriteResult { object: Some(part.view(unchanged)?), warnings, removed, created: false },
-                change: None,
-            });
-        }
         let version = match &before {
             _ if !options.dry_run => self.state.version() + self.staged.len() as u64 + 1,
             Some(before) => before.version,
             None => 0,
         };
         let after = Arc::new(Record::seal(kind, key, version, &mut object));
+        if let Some(unchanged) = before.as_ref().filter(|before| !removed && before.is_repeated_by(&after)) {
+            return Ok(Decision {
+                result: WriteResult { object: Some(part.view(unchanged)?), warnings, removed, created: false },
+                change: None,
+            });
+        }
         if after.json.len() > before.as_ref().map_or(0, |before| before.json.len()).max(max_bytes) {
             let message = format!("the object would take {} bytes, and the limit is {max_bytes}", after.json.len());
             return Err(ApiError::new(Reason::RequestEntityTooLarge, message).about(kind.resource, &after.key.name));

@@ -7,6 +7,7 @@ use muster_testkit::objects::{condition, pod, replication_controller};
 use serde_json::json;
 
 use super::*;
+use crate::record::to_json;
 use crate::testing::*;
 
 const CONTROLLERS: &str = "replicationcontrollers";

@@ -32,8 +32,9 @@ const OBJECTS_END: &str = "/muster/objects0";
 /// etcd is often started at the same moment as the store.
 const START_PATIENCE: Duration = Duration::from_secs(10);
 const START_RETRY: Duration = Duration::from_millis(25);
+/// etcd walks all later keys for each page, so pages are large.
 /// A page of large objects that exceeds the bytes is asked for again with fewer keys.
-const PAGE_KEYS: i64 = 1024;
+const PAGE_KEYS: i64 = 4096;
 /// Roughly what a revision of one key costs etcd beside its value.
 const REVISION_BYTES: usize = 256;
 
