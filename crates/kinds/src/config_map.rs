@@ -18,15 +18,10 @@ pub const KIND: Kind = Kind {
     plural: "configmaps",
     singular: "configmap",
     short_names: &["cm"],
-    categories: &[],
     namespaced: true,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[Column::NAME, Column::integer("Data", "The number of its keys."), Column::AGE],
     rules: &ConfigMaps,
+    ..Kind::PLAIN
 };
 
 /// For all the values together. Binary ones count as they are once decoded.

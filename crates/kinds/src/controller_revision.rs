@@ -17,14 +17,7 @@ pub const KIND: Kind = Kind {
     kind: "ControllerRevision",
     plural: "controllerrevisions",
     singular: "controllerrevision",
-    short_names: &[],
-    categories: &[],
     namespaced: true,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("Controller", "The workload whose template it holds."),
@@ -32,6 +25,7 @@ pub const KIND: Kind = Kind {
         Column::AGE,
     ],
     rules: &ControllerRevisions,
+    ..Kind::PLAIN
 };
 
 struct ControllerRevisions;

@@ -24,10 +24,7 @@ pub const KIND: Kind = Kind {
     categories: &["all"],
     namespaced: true,
     has_status: true,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::integer("Desired", "The number of nodes that should run the pod."),
@@ -42,6 +39,7 @@ pub const KIND: Kind = Kind {
         workload::SELECTOR,
     ],
     rules: &DaemonSets,
+    ..Kind::PLAIN
 };
 
 const COUNTS: [&str; 5] =

@@ -24,8 +24,6 @@ pub const KIND: Kind = Kind {
     has_status: true,
     has_scale: true,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("Ready", "The pods that are ready, out of those wanted."),
@@ -37,6 +35,7 @@ pub const KIND: Kind = Kind {
         workload::SELECTOR,
     ],
     rules: &Deployments,
+    ..Kind::PLAIN
 };
 
 struct Deployments;

@@ -18,13 +18,9 @@ pub const KIND: Kind = Kind {
     plural: "poddisruptionbudgets",
     singular: "poddisruptionbudget",
     short_names: &["pdb"],
-    categories: &[],
     namespaced: true,
     has_status: true,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("Min Available", "The fewest pods that must stay ready."),
@@ -33,6 +29,7 @@ pub const KIND: Kind = Kind {
         Column::AGE,
     ],
     rules: &Budgets,
+    ..Kind::PLAIN
 };
 
 const BOUNDS: [&str; 2] = ["minAvailable", "maxUnavailable"];

@@ -21,14 +21,8 @@ pub const KIND: Kind = Kind {
     kind: "EndpointSlice",
     plural: "endpointslices",
     singular: "endpointslice",
-    short_names: &[],
-    categories: &[],
     namespaced: true,
-    has_status: false,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("AddressType", "The family of its addresses."),
@@ -37,6 +31,7 @@ pub const KIND: Kind = Kind {
         Column::AGE,
     ],
     rules: &EndpointSlices,
+    ..Kind::PLAIN
 };
 
 /// Kubernetes' limits.

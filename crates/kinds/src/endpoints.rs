@@ -22,15 +22,10 @@ pub const KIND: Kind = Kind {
     plural: "endpoints",
     singular: "endpoints",
     short_names: &["ep"],
-    categories: &[],
     namespaced: true,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[Column::NAME, Column::text("Endpoints", "The first ready addresses, with their ports."), Column::AGE],
     rules: &Endpoints,
+    ..Kind::PLAIN
 };
 
 struct Endpoints;

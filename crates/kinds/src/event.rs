@@ -18,12 +18,7 @@ pub const KIND: Kind = Kind {
     plural: "events",
     singular: "event",
     short_names: &["ev"],
-    categories: &[],
     namespaced: true,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
     selectable_fields: &[
         SelectableField::text("involvedObject.apiVersion", &["involvedObject", "apiVersion"]),
         SelectableField::text("involvedObject.fieldPath", &["involvedObject", "fieldPath"]),
@@ -50,6 +45,7 @@ pub const KIND: Kind = Kind {
         Column::NAME.wide(),
     ],
     rules: &Events,
+    ..Kind::PLAIN
 };
 
 /// Kubernetes' limits for events that carry an `eventTime`.

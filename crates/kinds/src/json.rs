@@ -1,6 +1,7 @@
 //! Reading and editing JSON objects without panics, with Kubernetes' rule that an absent field is an empty one.
 
 use jiff::Timestamp;
+use muster_objects::json;
 use serde_json::{Map, Value};
 
 pub trait Read {
@@ -15,7 +16,7 @@ pub trait Read {
 
 impl Read for Value {
     fn text(&self) -> &str {
-        self.as_str().unwrap_or_default()
+        json::text(self)
     }
 
     fn integer(&self) -> i64 {
@@ -27,7 +28,7 @@ impl Read for Value {
     }
 
     fn items(&self) -> &[Value] {
-        self.as_array().map_or(&[], Vec::as_slice)
+        json::items(self)
     }
 
     fn entries(&self) -> impl Iterator<Item = (&String, &Value)> {

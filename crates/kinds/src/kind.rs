@@ -90,7 +90,38 @@ pub(crate) trait Rules: Sync {
     fn cells(&self, object: &Value, now: Timestamp) -> Vec<Value>;
 }
 
+struct NoRules;
+
+impl Rules for NoRules {
+    fn validate(&self, _: &Value, _: Option<&Value>, _: &Field) {}
+
+    fn cells(&self, _: &Value, _: Timestamp) -> Vec<Value> {
+        Vec::new()
+    }
+}
+
 impl Kind {
+    /// What an entry has unless it says otherwise. Each gives its own names, scope, columns and rules.
+    pub(crate) const PLAIN: Self = Self {
+        resource: "",
+        group: "",
+        version: "",
+        api_version: "",
+        kind: "",
+        plural: "",
+        singular: "",
+        short_names: &[],
+        categories: &[],
+        namespaced: true,
+        has_status: false,
+        has_scale: false,
+        has_generation: false,
+        extra_subresources: &[],
+        selectable_fields: &[],
+        columns: &[],
+        rules: &NoRules,
+    };
+
     /// Whether a CustomResourceDefinition adds it. Its schema and columns are then in a [`crate::custom::Version`].
     pub fn is_custom(&self) -> bool {
         self.rules.is_custom()

@@ -17,16 +17,10 @@ pub const KIND: Kind = Kind {
     kind: "Lease",
     plural: "leases",
     singular: "lease",
-    short_names: &[],
-    categories: &[],
     namespaced: true,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[Column::NAME, Column::text("Holder", "Who holds it."), Column::AGE],
     rules: &Leases,
+    ..Kind::PLAIN
 };
 
 struct Leases;

@@ -18,15 +18,12 @@ pub const KIND: Kind = Kind {
     plural: "namespaces",
     singular: "namespace",
     short_names: &["ns"],
-    categories: &[],
     namespaced: false,
     has_status: true,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
     selectable_fields: &[SelectableField::text("status.phase", &["status", "phase"])],
     columns: &[Column::NAME, Column::text("Status", "Active, or Terminating while it is emptied."), Column::AGE],
     rules: &Namespaces,
+    ..Kind::PLAIN
 };
 
 /// Lets a label selector pick a namespace by its name.

@@ -23,12 +23,8 @@ pub const KIND: Kind = Kind {
     plural: "nodes",
     singular: "node",
     short_names: &["no"],
-    categories: &[],
     namespaced: false,
     has_status: true,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
     selectable_fields: &[SelectableField {
         name: "spec.unschedulable",
         path: &["spec", "unschedulable"],
@@ -47,6 +43,7 @@ pub const KIND: Kind = Kind {
         Column::text("Container-Runtime", "What runs its pods.").wide(),
     ],
     rules: &Nodes,
+    ..Kind::PLAIN
 };
 
 struct Nodes;

@@ -16,14 +16,8 @@ pub const KIND: Kind = Kind {
     kind: "PodTemplate",
     plural: "podtemplates",
     singular: "podtemplate",
-    short_names: &[],
-    categories: &[],
     namespaced: true,
-    has_status: false,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("Containers", "The names of its containers."),
@@ -31,6 +25,7 @@ pub const KIND: Kind = Kind {
         Column::text("Pod Labels", "The labels of its pods."),
     ],
     rules: &PodTemplates,
+    ..Kind::PLAIN
 };
 
 struct PodTemplates;

@@ -19,13 +19,8 @@ pub const KIND: Kind = Kind {
     plural: "priorityclasses",
     singular: "priorityclass",
     short_names: &["pc"],
-    categories: &[],
     namespaced: false,
-    has_status: false,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::integer("Value", "The priority of its pods."),
@@ -34,6 +29,7 @@ pub const KIND: Kind = Kind {
         Column::text("PreemptionPolicy", "Whether its pods may displace lower ones."),
     ],
     rules: &PriorityClasses,
+    ..Kind::PLAIN
 };
 
 struct PriorityClasses;

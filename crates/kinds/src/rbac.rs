@@ -19,16 +19,10 @@ pub const ROLE: Kind = Kind {
     kind: "Role",
     plural: "roles",
     singular: "role",
-    short_names: &[],
-    categories: &[],
     namespaced: true,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[Column::NAME, Column { r#type: "date", ..Column::text("Created At", "When it was created.") }],
     rules: &Roles { namespaced: true },
+    ..Kind::PLAIN
 };
 
 pub const CLUSTER_ROLE: Kind = Kind {

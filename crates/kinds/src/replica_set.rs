@@ -24,7 +24,6 @@ pub const KIND: Kind = Kind {
     has_status: true,
     has_scale: true,
     has_generation: true,
-    extra_subresources: &[],
     selectable_fields: &[SelectableField { name: "status.replicas", path: &["status", "replicas"], absent: "0" }],
     columns: &[
         Column::NAME,
@@ -37,6 +36,7 @@ pub const KIND: Kind = Kind {
         workload::SELECTOR,
     ],
     rules: &ReplicaSets,
+    ..Kind::PLAIN
 };
 
 struct ReplicaSets;

@@ -21,13 +21,8 @@ pub const KIND: Kind = Kind {
     plural: "resourcequotas",
     singular: "resourcequota",
     short_names: &["quota"],
-    categories: &[],
     namespaced: true,
     has_status: true,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("Request", "What is used of each cap on requests and counts."),
@@ -35,6 +30,7 @@ pub const KIND: Kind = Kind {
         Column::AGE,
     ],
     rules: &ResourceQuotas,
+    ..Kind::PLAIN
 };
 
 /// The store keeps a number for each name and each object that is charged.

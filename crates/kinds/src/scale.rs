@@ -16,14 +16,7 @@ pub static SCALE: Kind = Kind {
     kind: "Scale",
     plural: "scales",
     singular: "scale",
-    short_names: &[],
-    categories: &[],
     namespaced: true,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::integer("Desired", "The replicas wanted."),
@@ -31,6 +24,7 @@ pub static SCALE: Kind = Kind {
         Column::AGE,
     ],
     rules: &Scales,
+    ..Kind::PLAIN
 };
 
 struct Scales;

@@ -20,13 +20,7 @@ pub const KIND: Kind = Kind {
     kind: "Secret",
     plural: "secrets",
     singular: "secret",
-    short_names: &[],
-    categories: &[],
     namespaced: true,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
     selectable_fields: &[SelectableField::text("type", &["type"])],
     columns: &[
         Column::NAME,
@@ -35,6 +29,7 @@ pub const KIND: Kind = Kind {
         Column::AGE,
     ],
     rules: &Secrets,
+    ..Kind::PLAIN
 };
 
 /// For all the values together, once decoded.

@@ -18,15 +18,11 @@ pub const KIND: Kind = Kind {
     plural: "serviceaccounts",
     singular: "serviceaccount",
     short_names: &["sa"],
-    categories: &[],
     namespaced: true,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
     extra_subresources: &["token"],
-    selectable_fields: &[],
     columns: &[Column::NAME, Column::integer("Secrets", "The number of Secrets that it lists."), Column::AGE],
     rules: &ServiceAccounts,
+    ..Kind::PLAIN
 };
 
 const ENFORCE_SECRETS: &str = "kubernetes.io/enforce-mountable-secrets";

@@ -16,16 +16,10 @@ pub static SIGNING_KEY: Kind = Kind {
     kind: "Secret",
     plural: "signingkeys",
     singular: "signingkey",
-    short_names: &[],
-    categories: &[],
     namespaced: false,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[Column::NAME],
     rules: &SigningKeys,
+    ..Kind::PLAIN
 };
 
 struct SigningKeys;

@@ -23,8 +23,6 @@ pub const KIND: Kind = Kind {
     has_status: true,
     has_scale: true,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("Ready", "The number of ready pods, and the number wanted."),
@@ -33,6 +31,7 @@ pub const KIND: Kind = Kind {
         workload::IMAGES,
     ],
     rules: &StatefulSets,
+    ..Kind::PLAIN
 };
 
 const RETENTION: &str = "persistentVolumeClaimRetentionPolicy";

@@ -2,7 +2,7 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use muster_objects::Labels;
-use muster_objects::workload::{Bound, PodSelector};
+use muster_objects::workload::Bound;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -31,7 +31,7 @@ pub fn check_selector(spec: &Value, old_spec: Option<&Value>, at: &Field) {
     let labels = &spec["template"]["metadata"]["labels"];
     let mismatch =
         || at.child("template.metadata.labels").invalid(labels, "`selector` does not match template `labels`");
-    match PodSelector::deserialize(value).ok().filter(|_| is_sound) {
+    match muster_objects::LabelSelector::deserialize(value).ok().filter(|_| is_sound) {
         None if typed.is_none() => {
             selector_at.required("");
             mismatch();
@@ -104,7 +104,7 @@ pub fn template_warnings(object: &Value, old: Option<&Value>) -> Vec<String> {
 }
 
 pub fn selector_text(spec: &Value) -> String {
-    PodSelector::deserialize(&spec["selector"]).unwrap_or_default().to_string()
+    muster_objects::LabelSelector::deserialize(&spec["selector"]).unwrap_or_default().to_string()
 }
 
 /// The cells of [`CONTAINERS`], [`IMAGES`] and [`SELECTOR`].

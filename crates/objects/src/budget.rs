@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::placement::LabelSelector;
+use crate::LabelSelector;
 use crate::pod::Phase;
 use crate::slot::SlotMarks;
 use crate::well_known::{DEPLOYMENTS, REPLICA_SETS, REPLICATION_CONTROLLERS, STATEFUL_SETS};

@@ -5,8 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use serde::de::{Deserializer, Error, MapAccess, Visitor};
-use serde::{Deserialize, Serialize, Serializer};
+use serde::de::{Deserializer, Error};
+use serde::{Deserialize, Serialize};
+
+use crate::Labels;
 
 /// Identifies an object within its resource. Keys order by namespace, then name, and are cheap to clone.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -44,66 +46,6 @@ impl fmt::Display for Key {
         } else {
             write!(out, "{}/{}", self.namespace, self.name)
         }
-    }
-}
-
-/// A small string map. It is a sorted slice, since the smallest `BTreeMap` takes over 500 bytes and every cached
-/// object has labels.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Labels(Box<[(Box<str>, Box<str>)]>);
-
-impl Labels {
-    pub fn get(&self, key: &str) -> Option<&str> {
-        self.0.binary_search_by(|(each, _)| (**each).cmp(key)).ok().map(|index| &*self.0[index].1)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.iter().map(|(key, value)| (&**key, &**value))
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// Whether every pair of `wanted` is here: the rule of `nodeSelector` and of a ReplicationController's selector.
-    pub fn includes(&self, wanted: &Labels) -> bool {
-        wanted.iter().all(|(key, value)| self.get(key) == Some(value))
-    }
-}
-
-impl<K: Into<Box<str>>, V: Into<Box<str>>> FromIterator<(K, V)> for Labels {
-    fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
-        let mut pairs: Vec<(Box<str>, Box<str>)> =
-            pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
-        pairs.sort();
-        pairs.dedup_by(|one, other| one.0 == other.0);
-        Self(pairs.into())
-    }
-}
-
-impl Serialize for Labels {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.iter())
-    }
-}
-
-impl<'de> Deserialize<'de> for Labels {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Pairs;
-
-        impl<'de> Visitor<'de> for Pairs {
-            type Value = Labels;
-
-            fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-                out.write_str("a map of strings")
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Labels, A::Error> {
-                std::iter::from_fn(|| map.next_entry::<Box<str>, Box<str>>().transpose()).collect()
-            }
-        }
-
-        deserializer.deserialize_map(Pairs)
     }
 }
 
@@ -199,12 +141,5 @@ mod tests {
         assert_eq!((meta.resource_version, meta.labels.get("a"), meta.labels.get("b")), (17, Some("2"), None));
         assert_eq!(&*meta.controller().unwrap().uid, "y");
         assert!(meta.is_deleting());
-    }
-
-    #[test]
-    fn labels_include_only_their_own_pairs() {
-        let labels = Labels::from_iter([("app", "web"), ("tier", "front")]);
-        assert!(labels.includes(&Labels::from_iter([("app", "web")])));
-        assert!(!labels.includes(&Labels::from_iter([("app", "web"), ("tier", "back")])));
     }
 }

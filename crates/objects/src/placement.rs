@@ -3,6 +3,7 @@
 use serde::Deserialize;
 
 use crate::Labels;
+use crate::label_selector::Expression;
 
 /// Tolerating it lets a pod onto a cordoned node.
 pub const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
@@ -181,67 +182,6 @@ impl NodeTerm {
 
     fn pin(&self) -> Option<&str> {
         self.match_fields.iter().filter(|each| each.is_about_the_name()).find_map(Expression::pin)
-    }
-}
-
-/// The selector of an affinity term, a spread constraint or a budget. The default selects everything.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct LabelSelector {
-    match_labels: Labels,
-    match_expressions: Vec<Expression>,
-}
-
-impl LabelSelector {
-    pub fn matches(&self, labels: &Labels) -> bool {
-        labels.includes(&self.match_labels) && self.match_expressions.iter().all(|it| it.holds(labels.get(&it.key)))
-    }
-
-    /// Compares each of `keys` with its value in `own`, as `matchLabelKeys` does. A key that `own` lacks is skipped.
-    pub fn narrow(&mut self, keys: &[Box<str>], operator: &str, own: &Labels) {
-        self.match_expressions.extend(keys.iter().filter_map(|key| {
-            Some(Expression { key: key.clone(), operator: operator.into(), values: vec![own.get(key)?.into()] })
-        }));
-    }
-
-    /// Labels that whatever is selected must have. An index can then stand in for a scan.
-    pub fn pins(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.match_labels.iter().chain(self.match_expressions.iter().filter_map(|it| Some((&*it.key, it.pin()?))))
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
-#[serde(default)]
-struct Expression {
-    key: Box<str>,
-    operator: Box<str>,
-    values: Vec<Box<str>>,
-}
-
-impl Expression {
-    fn is_about_the_name(&self) -> bool {
-        &*self.key == "metadata.name"
-    }
-
-    fn pin(&self) -> Option<&str> {
-        match &*self.values {
-            [only] if &*self.operator == "In" => Some(only),
-            _ => None,
-        }
-    }
-
-    fn holds(&self, value: Option<&str>) -> bool {
-        let among = || value.is_some_and(|value| self.values.iter().any(|each| **each == *value));
-        let order = || Some(value?.parse::<i64>().ok()?.cmp(&self.values.first()?.parse().ok()?));
-        match &*self.operator {
-            "In" => among(),
-            "NotIn" => !among(),
-            "Exists" => value.is_some(),
-            "DoesNotExist" => value.is_none(),
-            "Gt" => order().is_some_and(|order| order.is_gt()),
-            "Lt" => order().is_some_and(|order| order.is_lt()),
-            _ => false,
-        }
     }
 }
 

@@ -1,10 +1,12 @@
 //! Facts about pods on which several services must agree.
 
 use std::borrow::Borrow;
+use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Resources;
+use crate::network::check_endpoint_address;
 
 /// Starts the name of the volume in which the store gives a pod its account's token.
 pub const TOKEN_VOLUME_PREFIX: &str = "kube-api-access-";
@@ -29,6 +31,16 @@ impl Phase {
     pub fn is_finished(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed)
     }
+}
+
+/// The address under which a Service may list a pod, or why there is none.
+pub fn endpoint_address(phase: Phase, pod_ip: &str) -> Result<Ipv4Addr, &'static str> {
+    if phase.is_finished() {
+        return Err("it has finished");
+    }
+    let address: Ipv4Addr = pod_ip.parse().map_err(|_| "it has no IPv4 address yet")?;
+    // The store would refuse any other, and with it the rest of the Service's endpoints.
+    check_endpoint_address(address.into()).map(|()| address).map_err(|_| "no Service may lead to its address")
 }
 
 /// What a container asks for: a slim view of an entry of `containers` or `initContainers`.

@@ -2,6 +2,8 @@
 
 pub const CLUSTER_ROLES: &str = "clusterroles.rbac.authorization.k8s.io";
 pub const CLUSTER_ROLE_BINDINGS: &str = "clusterrolebindings.rbac.authorization.k8s.io";
+/// No such objects are stored. The right to list them is the right to see the state of the control plane.
+pub const COMPONENT_STATUSES: &str = "componentstatuses";
 pub const CONFIG_MAPS: &str = "configmaps";
 pub const CONTROLLER_REVISIONS: &str = "controllerrevisions.apps";
 pub const CRON_JOBS: &str = "cronjobs.batch";

@@ -1,5 +1,6 @@
 //! Small manifests, and questions about objects.
 
+pub use muster_objects::json::{condition, is_deleting, is_ready};
 use serde_json::{Value, json};
 
 /// A pod that sleeps, labelled `app`.
@@ -24,18 +25,4 @@ pub fn replication_controller(name: &str, replicas: i32) -> Value {
 
 pub fn name(object: &Value) -> &str {
     object["metadata"]["name"].as_str().unwrap()
-}
-
-/// The condition of that type, or null.
-pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
-}
-
-pub fn is_deleting(object: &Value) -> bool {
-    !object["metadata"]["deletionTimestamp"].is_null()
-}
-
-pub fn is_ready(object: &Value) -> bool {
-    condition(object, "Ready")["status"] == "True" && !is_deleting(object)
 }

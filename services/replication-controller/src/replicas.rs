@@ -57,6 +57,8 @@ struct Entry {
     sent: Vec<Step>,
     /// Whether it asked to be spread out at its last plan.
     has_asked: bool,
+    /// Whether its last plan left the status for later.
+    owes_status: bool,
 }
 
 impl Entry {
@@ -152,7 +154,15 @@ impl Replicas {
                 }
                 Entry { set, ..entry }
             }
-            None => Entry { kind, key, set, memory: Memory::default(), sent: Vec::new(), has_asked: false },
+            None => Entry {
+                kind,
+                key,
+                set,
+                memory: Memory::default(),
+                sent: Vec::new(),
+                has_asked: false,
+                owes_status: false,
+            },
         };
         self.sets.insert(uid.clone(), entry);
         Some(uid)
@@ -211,7 +221,7 @@ impl Replicas {
 
     pub fn plan(&mut self, uid: &str, pods: &Cache<Pod>, now: Timestamp) -> Plan {
         let Some(entry) = self.sets.get_mut(uid) else { return Plan::default() };
-        let Entry { kind, key, set, memory, has_asked, .. } = entry;
+        let Entry { kind, key, set, memory, has_asked, owes_status, .. } = entry;
         if !std::mem::replace(has_asked, set.rebalances) && set.rebalances {
             memory.rebalance.call_for_round(now);
         }
@@ -254,7 +264,10 @@ impl Replicas {
 
         let writer = Writer { kind, key, set };
         let mut steps = steps(&decision, &writer, &mut self.random);
-        let status = decision.status.map(|status| writer.set_status(&status));
+        // The new pods change the status again at once, and their commit is quicker alone. A plan follows in any case:
+        // for their arrival, or for their refusal.
+        *owes_status = decision.create > 0 && !*owes_status && memory.pace.refusal.is_none();
+        let status = decision.status.filter(|_| !*owes_status).map(|status| writer.set_status(&status));
         if let Some(Action::GiveUp { why, .. }) = &decision.rebalance.action {
             self.events.push(not_rebalanced(entry.subject(), why));
         }

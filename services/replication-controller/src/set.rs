@@ -7,8 +7,8 @@ use muster_objects::slot::SlotMarks;
 use muster_objects::well_known::{
     COVER_ANNOTATION, COVERS_ANNOTATION, PODS, REPLICA_SETS, REPLICATION_CONTROLLERS, SLOT_ANNOTATION,
 };
-use muster_objects::workload::{PodSelector, REPLACES_ANNOTATION};
-use muster_objects::{Condition, Key, Labels, Meta, OwnerReference, names};
+use muster_objects::workload::REPLACES_ANNOTATION;
+use muster_objects::{Condition, Key, LabelSelector, Labels, Meta, OwnerReference, names};
 use muster_proto::v1::{Owner, Preconditions, Write};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::json;
@@ -87,17 +87,17 @@ pub struct Spec {
     pub replicas: usize,
     pub min_ready_seconds: i64,
     #[serde(deserialize_with = "either_selector")]
-    pub selector: PodSelector,
+    pub selector: LabelSelector,
     pub template: Template,
 }
 
 /// A ReplicationController's selector is a plain map of labels.
-fn either_selector<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PodSelector, D::Error> {
+fn either_selector<'de, D: Deserializer<'de>>(deserializer: D) -> Result<LabelSelector, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged)]
     enum Either {
         Plain(Labels),
-        Full(PodSelector),
+        Full(LabelSelector),
     }
     Ok(match Either::deserialize(deserializer)? {
         Either::Plain(labels) => labels.into(),

@@ -24,10 +24,7 @@ pub const KIND: Kind = Kind {
     categories: &["all"],
     namespaced: true,
     has_status: true,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("Schedule", "When it runs."),
@@ -41,6 +38,7 @@ pub const KIND: Kind = Kind {
         workload::SELECTOR,
     ],
     rules: &CronJobs,
+    ..Kind::PLAIN
 };
 
 /// A Job's name adds 11 characters, and must fit in a label.

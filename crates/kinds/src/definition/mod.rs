@@ -27,12 +27,10 @@ pub const KIND: Kind = Kind {
     categories: &["api-extensions"],
     namespaced: false,
     has_status: true,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[Column::NAME, Column { r#type: "date", ..Column::text("Created At", "When it was created.") }],
     rules: &Definitions,
+    ..Kind::PLAIN
 };
 
 /// A group of Kubernetes' own needs this, with a link to its review or a text that starts with `unapproved`.

@@ -20,13 +20,10 @@ pub const KIND: Kind = Kind {
     kind: "Job",
     plural: "jobs",
     singular: "job",
-    short_names: &[],
     categories: &["all"],
     namespaced: true,
     has_status: true,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
     selectable_fields: &[SelectableField { name: "status.successful", path: &["status", "succeeded"], absent: "0" }],
     columns: &[
         Column::NAME,
@@ -39,6 +36,7 @@ pub const KIND: Kind = Kind {
         workload::SELECTOR,
     ],
     rules: &Jobs,
+    ..Kind::PLAIN
 };
 
 const UID_LABEL: &str = "batch.kubernetes.io/controller-uid";

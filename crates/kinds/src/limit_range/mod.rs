@@ -25,15 +25,10 @@ pub const KIND: Kind = Kind {
     plural: "limitranges",
     singular: "limitrange",
     short_names: &["limits"],
-    categories: &[],
     namespaced: true,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[Column::NAME, Column { r#type: "date", ..Column::text("Created At", "When it was created.") }],
     rules: &LimitRanges,
+    ..Kind::PLAIN
 };
 
 const CONTAINER: &str = "Container";

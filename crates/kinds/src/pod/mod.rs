@@ -31,7 +31,6 @@ pub const KIND: Kind = Kind {
     categories: &["all"],
     namespaced: true,
     has_status: true,
-    has_scale: false,
     has_generation: true,
     extra_subresources: &["log", "binding", "ephemeralcontainers", "eviction"],
     selectable_fields: &[
@@ -46,6 +45,7 @@ pub const KIND: Kind = Kind {
     ],
     columns: row::COLUMNS,
     rules: &Pods,
+    ..Kind::PLAIN
 };
 
 /// Some 68 years: as good as for ever, and safe to add to any time.

@@ -1,6 +1,7 @@
 //! A pod's row in a table, where one word sums up the state of all its containers.
 
 use jiff::Timestamp;
+use muster_objects::json::{condition, holds};
 use serde_json::Value;
 
 use super::is_finished;
@@ -104,7 +105,7 @@ fn summary<'a>(pod: &'a Value, progress: &'a Progress) -> &'a str {
         "Terminating"
     } else if let Some(state) = &progress.state {
         state
-    } else if condition(pod, "PodScheduled").is_some_and(|scheduled| scheduled["reason"] == "SchedulingGated") {
+    } else if condition(pod, "PodScheduled")["reason"] == "SchedulingGated" {
         "SchedulingGated"
     } else if !status["reason"].is_blank() {
         status["reason"].text()
@@ -137,12 +138,4 @@ fn restarts(statuses: &[&Value], now: Timestamp) -> String {
 
 fn is_sidecar(container: &Value) -> bool {
     container["restartPolicy"] == "Always"
-}
-
-fn condition<'a>(pod: &'a Value, kind: &str) -> Option<&'a Value> {
-    pod["status"]["conditions"].items().iter().find(|condition| condition["type"] == kind)
-}
-
-fn holds(pod: &Value, kind: &str) -> bool {
-    condition(pod, kind).is_some_and(|condition| condition["status"] == "True")
 }

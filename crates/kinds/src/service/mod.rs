@@ -26,9 +26,6 @@ pub const KIND: Kind = Kind {
     categories: &["all"],
     namespaced: true,
     has_status: true,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
     selectable_fields: &[
         SelectableField::text("spec.clusterIP", &["spec", "clusterIP"]),
         SelectableField::text("spec.type", &["spec", "type"]),
@@ -43,6 +40,7 @@ pub const KIND: Kind = Kind {
         Column::text("Selector", "The labels of the pods that it leads to.").wide(),
     ],
     rules: &Services,
+    ..Kind::PLAIN
 };
 
 /// The older spelling of `spec.loadBalancerSourceRanges`. To ignore it would open the Service to everyone.

@@ -21,13 +21,8 @@ pub const KIND: Kind = Kind {
     plural: "persistentvolumeclaims",
     singular: "persistentvolumeclaim",
     short_names: &["pvc"],
-    categories: &[],
     namespaced: true,
     has_status: true,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         super::STATUS,
@@ -40,6 +35,7 @@ pub const KIND: Kind = Kind {
         super::VOLUME_MODE,
     ],
     rules: &Claims,
+    ..Kind::PLAIN
 };
 
 /// The defaults of a claim's spec, in a claim or in a template.

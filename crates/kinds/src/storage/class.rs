@@ -19,13 +19,7 @@ pub const KIND: Kind = Kind {
     plural: "storageclasses",
     singular: "storageclass",
     short_names: &["sc"],
-    categories: &[],
     namespaced: false,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("Provisioner", "What makes the class's volumes."),
@@ -35,6 +29,7 @@ pub const KIND: Kind = Kind {
         Column::AGE,
     ],
     rules: &Classes,
+    ..Kind::PLAIN
 };
 
 struct Classes;

@@ -22,13 +22,8 @@ pub const KIND: Kind = Kind {
     plural: "persistentvolumes",
     singular: "persistentvolume",
     short_names: &["pv"],
-    categories: &[],
     namespaced: false,
     has_status: true,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         super::CAPACITY,
@@ -43,6 +38,7 @@ pub const KIND: Kind = Kind {
         super::VOLUME_MODE,
     ],
     rules: &Volumes,
+    ..Kind::PLAIN
 };
 
 /// Every other field of a spec is a source.

@@ -18,14 +18,10 @@ pub const KIND: Kind = Kind {
     kind: "ValidatingAdmissionPolicy",
     plural: "validatingadmissionpolicies",
     singular: "validatingadmissionpolicy",
-    short_names: &[],
     categories: &["api-extensions"],
     namespaced: false,
     has_status: true,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::integer("Validations", "The number of its rules."),
@@ -33,6 +29,7 @@ pub const KIND: Kind = Kind {
         Column::AGE,
     ],
     rules: &Policies,
+    ..Kind::PLAIN
 };
 
 pub const BINDING: Kind = Kind {
@@ -43,14 +40,9 @@ pub const BINDING: Kind = Kind {
     kind: "ValidatingAdmissionPolicyBinding",
     plural: "validatingadmissionpolicybindings",
     singular: "validatingadmissionpolicybinding",
-    short_names: &[],
     categories: &["api-extensions"],
     namespaced: false,
-    has_status: false,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("PolicyName", "The policy that it binds."),
@@ -58,6 +50,7 @@ pub const BINDING: Kind = Kind {
         Column::AGE,
     ],
     rules: &Bindings,
+    ..Kind::PLAIN
 };
 
 const CONSEQUENCE: &str = "CEL is not evaluated, so the policy refuses nothing";

@@ -18,14 +18,9 @@ pub const KIND: Kind = Kind {
     kind: "APIService",
     plural: "apiservices",
     singular: "apiservice",
-    short_names: &[],
     categories: &["api-extensions"],
     namespaced: false,
     has_status: true,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("Service", "The Service that would answer."),
@@ -33,6 +28,7 @@ pub const KIND: Kind = Kind {
         Column::AGE,
     ],
     rules: &Services,
+    ..Kind::PLAIN
 };
 
 struct Services;

@@ -21,10 +21,6 @@ pub const KIND: Kind = Kind {
     categories: &["all"],
     namespaced: true,
     has_status: true,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("Reference", "What it would scale."),
@@ -35,6 +31,7 @@ pub const KIND: Kind = Kind {
         Column::AGE,
     ],
     rules: &Autoscalers,
+    ..Kind::PLAIN
 };
 
 /// Each type of metric, and the field that describes it.

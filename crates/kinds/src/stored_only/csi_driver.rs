@@ -21,14 +21,7 @@ pub const KIND: Kind = Kind {
     kind: "CSIDriver",
     plural: "csidrivers",
     singular: "csidriver",
-    short_names: &[],
-    categories: &[],
     namespaced: false,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         switch("AttachRequired", "Whether its volumes are attached before they are mounted."),
@@ -40,6 +33,7 @@ pub const KIND: Kind = Kind {
         Column::AGE,
     ],
     rules: &Drivers,
+    ..Kind::PLAIN
 };
 
 struct Drivers;

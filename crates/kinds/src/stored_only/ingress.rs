@@ -22,13 +22,9 @@ pub const KIND: Kind = Kind {
     plural: "ingresses",
     singular: "ingress",
     short_names: &["ing"],
-    categories: &[],
     namespaced: true,
     has_status: true,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("Class", "Its IngressClass."),
@@ -38,6 +34,7 @@ pub const KIND: Kind = Kind {
         Column::AGE,
     ],
     rules: &Ingresses,
+    ..Kind::PLAIN
 };
 
 pub const CLASS: Kind = Kind {
@@ -48,14 +45,8 @@ pub const CLASS: Kind = Kind {
     kind: "IngressClass",
     plural: "ingressclasses",
     singular: "ingressclass",
-    short_names: &[],
-    categories: &[],
     namespaced: false,
-    has_status: false,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[
         Column::NAME,
         Column::text("Controller", "What serves its Ingresses."),
@@ -63,6 +54,7 @@ pub const CLASS: Kind = Kind {
         Column::AGE,
     ],
     rules: &Classes,
+    ..Kind::PLAIN
 };
 
 const CONSEQUENCE: &str = "Muster has no ingress controller, so nothing is routed unless you run one";

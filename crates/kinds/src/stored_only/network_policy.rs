@@ -20,15 +20,11 @@ pub const KIND: Kind = Kind {
     plural: "networkpolicies",
     singular: "networkpolicy",
     short_names: &["netpol"],
-    categories: &[],
     namespaced: true,
-    has_status: false,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[Column::NAME, Column::text("Pod-Selector", "The pods that it is about."), Column::AGE],
     rules: &Policies,
+    ..Kind::PLAIN
 };
 
 /// Each list of rules, and the name of a rule's peers.

@@ -18,16 +18,10 @@ pub const KIND: Kind = Kind {
     kind: "RuntimeClass",
     plural: "runtimeclasses",
     singular: "runtimeclass",
-    short_names: &[],
-    categories: &[],
     namespaced: false,
-    has_status: false,
-    has_scale: false,
-    has_generation: false,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[Column::NAME, Column::text("Handler", "The runtime that it names."), Column::AGE],
     rules: &Classes,
+    ..Kind::PLAIN
 };
 
 struct Classes;

@@ -18,16 +18,12 @@ pub const VALIDATING: Kind = Kind {
     kind: "ValidatingWebhookConfiguration",
     plural: "validatingwebhookconfigurations",
     singular: "validatingwebhookconfiguration",
-    short_names: &[],
     categories: &["api-extensions"],
     namespaced: false,
-    has_status: false,
-    has_scale: false,
     has_generation: true,
-    extra_subresources: &[],
-    selectable_fields: &[],
     columns: &[Column::NAME, Column::integer("Webhooks", "The number of its webhooks."), Column::AGE],
     rules: &Webhooks { mutating: false },
+    ..Kind::PLAIN
 };
 
 pub const MUTATING: Kind = Kind {

@@ -1,8 +1,8 @@
 //! What the planner needs to know of Deployments and ReplicaSets.
 
 use jiff::Timestamp;
-use muster_objects::workload::{Bound, PodSelector, REVISION_ANNOTATION};
-use muster_objects::{Labels, Meta};
+use muster_objects::workload::{Bound, REVISION_ANNOTATION};
+use muster_objects::{LabelSelector, Labels, Meta};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::template::{Digest, Template};
@@ -38,7 +38,7 @@ pub struct Spec {
     pub paused: bool,
     pub progress_deadline_seconds: i64,
     pub revision_history_limit: usize,
-    pub selector: PodSelector,
+    pub selector: LabelSelector,
     pub strategy: Strategy,
     pub template: Template,
 }

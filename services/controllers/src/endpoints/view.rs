@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use muster_objects::network::check_endpoint_address;
-use muster_objects::pod::Phase;
+use muster_objects::pod::{Phase, endpoint_address};
 use muster_objects::well_known::NODE_LOST_CONDITION;
 use muster_objects::{Labels, Meta};
 use serde::de::IgnoredAny;
@@ -289,14 +289,13 @@ impl Status {
     }
 }
 
-/// The store would refuse any other, and with it the rest of the Service's endpoints.
 fn usable(address: &str) -> Option<Ipv4Addr> {
     address.parse().ok().filter(|address: &Ipv4Addr| check_endpoint_address((*address).into()).is_ok())
 }
 
 impl From<StoredPod> for Pod {
     fn from(StoredPod { metadata, spec, status }: StoredPod) -> Self {
-        let address = usable(&status.pod_ip).filter(|_| !status.phase.is_finished());
+        let address = endpoint_address(status.phase, &status.pod_ip).ok();
         Self(address.map(|address| {
             let sidecars = spec.init_containers.into_iter().filter(|container| container.restart_policy.is_some());
             let ports = spec.containers.into_iter().chain(sidecars).flat_map(|container| container.ports);

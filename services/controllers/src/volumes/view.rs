@@ -1,8 +1,8 @@
 //! Slim views of claims, volumes, classes and the pods that use claims.
 
-use muster_objects::placement::{LabelSelector, NodeSelector, NodeTraits};
+use muster_objects::placement::{NodeSelector, NodeTraits};
 use muster_objects::storage::LOCAL_PATH_PROVISIONER;
-use muster_objects::{Key, Meta, Quantity};
+use muster_objects::{Key, LabelSelector, Meta, Quantity};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 

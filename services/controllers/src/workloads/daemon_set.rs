@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use muster_control::Cache;
-use muster_objects::Condition;
 use muster_objects::placement::{CORDON_TAINT, NO_EXECUTE, NO_SCHEDULE, NodeRules, NodeTraits};
 use muster_objects::well_known::{NOT_READY_TAINT, UNREACHABLE_TAINT};
-use muster_objects::workload::{Bound, PodSelector};
+use muster_objects::workload::Bound;
+use muster_objects::{Condition, LabelSelector};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -33,7 +33,7 @@ pub type DaemonSet = Workload<Spec, Status>;
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
-    pub selector: PodSelector,
+    pub selector: LabelSelector,
     template: Template,
     min_ready_seconds: i64,
     revision_history_limit: i64,

@@ -4,8 +4,7 @@ use std::collections::HashSet;
 
 use muster_control::{Cache, writes};
 use muster_objects::well_known::CONTROLLER_REVISIONS;
-use muster_objects::workload::PodSelector;
-use muster_objects::{Key, Labels, Meta};
+use muster_objects::{Key, LabelSelector, Labels, Meta};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
@@ -43,7 +42,7 @@ pub struct History<'a> {
 /// What a workload says of its latest revision.
 pub struct Wish<'a> {
     pub template: &'a Template,
-    pub selector: &'a PodSelector,
+    pub selector: &'a LabelSelector,
     pub annotations: &'a Labels,
     pub collisions: u32,
 }

@@ -5,8 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use muster_control::{Pace, Severity, writes};
 use muster_objects::well_known::PODS;
-use muster_objects::workload::PodSelector;
-use muster_objects::{Condition, Key, Labels, Meta, OwnerReference, names};
+use muster_objects::{Condition, Key, LabelSelector, Labels, Meta, OwnerReference, names};
 use muster_proto::v1::write::Operation;
 use muster_proto::v1::{DeleteRequest, Owner, Preconditions, Propagation, Write};
 use serde::Serialize;
@@ -151,7 +150,7 @@ impl<'a> Steps<'a> {
     }
 
     /// Without a `name`, it gets a random one that begins with `prefix`.
-    pub fn create_pod(&mut self, mut pod: Blueprint, prefix: String, name: Option<String>, selector: &PodSelector) {
+    pub fn create_pod(&mut self, mut pod: Blueprint, prefix: String, name: Option<String>, selector: &LabelSelector) {
         // It would be released at once, and another made, without end.
         if !selector.matches(&Labels::from_iter(pod.metadata.labels.clone())) {
             return self.obstructed("The selector must not depend on a label that the controller sets".into());

@@ -7,8 +7,7 @@ mod policy;
 
 use jiff::Timestamp;
 use muster_kinds::Indexes;
-use muster_objects::Condition;
-use muster_objects::workload::PodSelector;
+use muster_objects::{Condition, LabelSelector};
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub use self::plan::plan;
@@ -27,7 +26,7 @@ pub type Job = Workload<Spec, Status>;
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
-    pub selector: PodSelector,
+    pub selector: LabelSelector,
     template: Template,
     parallelism: u32,
     completions: Option<u32>,

@@ -6,8 +6,8 @@ mod plan;
 
 use std::ops::Range;
 
-use muster_objects::Condition;
-use muster_objects::workload::{Bound, PodSelector};
+use muster_objects::workload::Bound;
+use muster_objects::{Condition, LabelSelector};
 use serde::{Deserialize, Serialize};
 
 pub use self::claims::{Claim, Claims};
@@ -21,7 +21,7 @@ pub type StatefulSet = Workload<Spec, Status>;
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
-    pub selector: PodSelector,
+    pub selector: LabelSelector,
     template: Template,
     replicas: u32,
     ordinals: Ordinals,
