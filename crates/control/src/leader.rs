@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use futures_util::{StreamExt, stream};
 use muster_objects::ApiError;
 use muster_proto::v1::LeadRequest;
+use muster_rpc::host::host_name;
 use muster_rpc::status::from_status;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -15,11 +16,22 @@ use crate::{Backoff, Store};
 ///
 /// `term` gets a client whose batches the store refuses once the term is over. Mirrors made from it list after the
 /// election, so they have seen every write of the previous leader.
-pub async fn lead<T>(store: &Store, role: &str, mut term: impl AsyncFnMut(Store) -> Infallible) -> T {
+pub async fn lead<T>(store: &Store, role: &str, term: impl AsyncFnMut(Store) -> Infallible) -> T {
+    lead_at(store, role, async || String::new(), term).await
+}
+
+/// As [`lead`], for a process that other services look up and call. `address` is asked before each candidacy.
+pub async fn lead_at<T>(
+    store: &Store,
+    role: &str,
+    address: impl AsyncFn() -> String,
+    mut term: impl AsyncFnMut(Store) -> Infallible,
+) -> T {
     let mut failures = 0u32;
     loop {
         let began = Instant::now();
-        let Err(error) = stand(store, role, &mut term, &mut failures).await;
+        let candidacy = LeadRequest { role: role.into(), host: host_name(), address: address().await };
+        let Err(error) = stand(store, candidacy, &mut term, &mut failures).await;
         // A candidate that has long waited its turn must be as quick as a leader to stand with the store's next writer.
         if began.elapsed() > Backoff::RECONNECT.longest {
             failures = failures.min(1);
@@ -34,12 +46,12 @@ pub async fn lead<T>(store: &Store, role: &str, mut term: impl AsyncFnMut(Store)
 
 async fn stand(
     store: &Store,
-    role: &str,
+    candidacy: LeadRequest,
     term: &mut impl AsyncFnMut(Store) -> Infallible,
     failures: &mut u32,
 ) -> Result<Infallible, ApiError> {
     let (answers, mut outbox) = mpsc::channel(1);
-    let candidacy = stream::iter([LeadRequest { role: role.into() }]);
+    let candidacy = stream::iter([candidacy]);
     let mut responses = store.stand(candidacy.chain(stream::poll_fn(move |context| outbox.poll_recv(context)))).await?;
     let mut next_fence = async || {
         let response = responses.message().await.map_err(from_status)?;
@@ -49,7 +61,7 @@ async fn stand(
     };
 
     let fence = next_fence().await?;
-    tracing::info!(role, epoch = fence.epoch, "leading");
+    tracing::info!(role = fence.role, epoch = fence.epoch, "leading");
     *failures = 0;
     let hold = async {
         loop {

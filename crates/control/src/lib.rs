@@ -25,7 +25,7 @@ pub use demand::{while_any, while_any_of};
 pub use events::{Recorder, Severity, Subject};
 pub use feed::{Feed, Update};
 pub use index::Index;
-pub use leader::lead;
+pub use leader::{lead, lead_at};
 pub use mirror::{Cache, Change, Mirror};
 pub use pace::Pace;
 pub use queue::WorkQueue;

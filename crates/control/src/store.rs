@@ -12,6 +12,7 @@ use muster_proto::v1::{
     ListRequest, ListResponse, Object, PatchRequest, Subresource, Target, UpdateRequest, WatchRequest, WatchResponse,
     Write, WriteResult,
 };
+use muster_proto::v1::{DescribeClusterRequest, DescribeClusterResponse};
 use muster_proto::{MAX_BATCH_WRITES, MAX_MESSAGE_BYTES};
 use muster_rpc::status::{from_failure, from_status};
 use muster_rpc::{Credentials, Identity, Service, StoreFlags};
@@ -135,6 +136,11 @@ impl Store {
     /// The review with its status, as JSON.
     pub async fn review(&self, request: ReviewRequest) -> Result<prost::bytes::Bytes, ApiError> {
         Ok(self.read(request, |mut client, request| async move { client.review(request).await }).await?.json)
+    }
+
+    pub async fn describe_cluster(&self, check_leaders: bool) -> Result<DescribeClusterResponse, ApiError> {
+        let request = DescribeClusterRequest { check_leaders };
+        self.read(request, |mut client, request| async move { client.describe_cluster(request).await }).await
     }
 
     /// Tries each write once, in order, in as few calls as hold them. There is one outcome for each write.

@@ -19,13 +19,16 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
-use crate::{Credentials, Identity};
+use crate::{Credentials, Identity, Service};
 
 /// For the answer to a unary call, or the start of a stream. Callers in a hurry set a shorter one of their own.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// For a restore.
 pub(crate) const PATIENT_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// For the handshake with a cluster's only store. While that loads its objects, callers wait in its backlog. If they gave
+/// up and called again, thousands of dead connections would fill it, and shut out the living.
+const STORE_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 /// The head start that each address has on the next.
 const STAGGER: Duration = Duration::from_millis(200);
 /// A connection with open streams is pinged after this much silence, and dropped after as much again.
@@ -42,7 +45,15 @@ const STREAM_WINDOW: u32 = 256 * 1024;
 /// A channel to the Muster service or node `server`, which any one of `addresses` (`HOST:PORT`) leads to. Earlier ones
 /// are preferred. With several, a server that falls silent is left within two seconds.
 pub fn channel(credentials: &Credentials, server: &Identity, addresses: &[String]) -> Result<Channel> {
-    tls_channel(credentials.client_config(), &name_of(server)?, addresses)
+    let (config, name) = (credentials.client_config(), name_of(server)?);
+    match addresses {
+        [only] if server.service() == Some(Service::Store) => {
+            let dialer =
+                Dialer { handshake_timeout: STORE_HANDSHAKE_TIMEOUT, ..Dialer::new(config, &name, addresses)? };
+            Ok(dialer.behind(&endpoint(only)?))
+        }
+        _ => tls_channel(config, &name, addresses),
+    }
 }
 
 /// As [`channel`], for calls that may take many minutes.
@@ -88,9 +99,7 @@ fn watchful(endpoint: Endpoint) -> Endpoint {
 }
 
 fn dialing(endpoint: &Endpoint, config: Arc<ClientConfig>, name: &str, addresses: &[String]) -> Result<Channel> {
-    let dialer = Dialer::new(config, name, addresses)?;
-    // The dialer does the TLS, so to tonic this is plain HTTP/2.
-    Ok(endpoint.connect_with_connector_lazy(tower::service_fn(move |_| dialer.clone().dial())))
+    Ok(Dialer::new(config, name, addresses)?.behind(endpoint))
 }
 
 fn endpoint(address: &str) -> Result<Endpoint> {
@@ -109,17 +118,24 @@ pub(crate) struct Dialer {
     tls: TlsConnector,
     server_name: ServerName<'static>,
     addresses: Box<[String]>,
+    handshake_timeout: Duration,
 }
 
 impl Dialer {
-    fn new(config: Arc<ClientConfig>, name: &str, addresses: &[String]) -> Result<Arc<Self>> {
+    fn new(config: Arc<ClientConfig>, name: &str, addresses: &[String]) -> Result<Self> {
         let server_name =
             ServerName::try_from(name.to_owned()).with_context(|| format!("{name:?} is no server name"))?;
-        Ok(Arc::new(Self { tls: config.into(), server_name, addresses: addresses.into() }))
+        Ok(Self { tls: config.into(), server_name, addresses: addresses.into(), handshake_timeout: CONNECT_TIMEOUT })
+    }
+
+    /// The dialer does the TLS, so to tonic this is plain HTTP/2.
+    fn behind(self, endpoint: &Endpoint) -> Channel {
+        let dialer = Arc::new(self);
+        endpoint.connect_with_connector_lazy(tower::service_fn(move |_| dialer.clone().dial()))
     }
 
     pub(crate) fn of(credentials: &Credentials, server: &Identity, address: &str) -> Result<Arc<Self>> {
-        Self::new(credentials.client_config(), &name_of(server)?, &[address.into()])
+        Self::new(credentials.client_config(), &name_of(server)?, &[address.into()]).map(Arc::new)
     }
 
     /// Takes the first handshake to complete. The next address is dialled as soon as one fails or dawdles.
@@ -140,15 +156,38 @@ impl Dialer {
     }
 
     async fn attempt(&self, address: &str) -> Result<TlsStream<TcpStream>, String> {
-        match timeout(CONNECT_TIMEOUT, self.connect(address)).await {
-            Ok(connected) => connected.map_err(|error| format!("{address}: {error}")),
-            Err(_) => Err(format!("{address}: no answer within {CONNECT_TIMEOUT:?}")),
-        }
+        self.connect(address).await.map_err(|error| format!("{address}: {error}"))
     }
 
     async fn connect(&self, address: &str) -> io::Result<TlsStream<TcpStream>> {
-        let socket = TcpStream::connect(address).await?;
+        let late = |limit: Duration| io::Error::other(format!("no answer within {limit:?}"));
+        let socket =
+            timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await.map_err(|_| late(CONNECT_TIMEOUT))??;
         socket.set_nodelay(true)?;
-        self.tls.connect(self.server_name.clone(), socket).await
+        let handshake = self.tls.connect(self.server_name.clone(), socket);
+        timeout(self.handshake_timeout, handshake).await.map_err(|_| late(self.handshake_timeout))?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Authority;
+    use crate::status::root_cause;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_sole_store_is_waited_for_in_its_backlog() {
+        let folder = tempfile::tempdir().unwrap();
+        let pems = Authority::load_or_create(folder.path()).unwrap().issue(&Identity::administrator(), &[]).unwrap();
+        let (credentials, mute) =
+            (Credentials::from_pems(&pems).unwrap(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+        for (server, count, limit) in
+            [(Service::Store, 1, "20s"), (Service::Store, 2, "5s"), (Service::Gateway, 1, "5s")]
+        {
+            let addresses = vec![mute.local_addr().unwrap().to_string(); count];
+            let failure =
+                check_health(channel(&credentials, &server.identity(), &addresses).unwrap()).await.unwrap_err();
+            assert!(root_cause(&failure).ends_with(&format!("no answer within {limit}")), "{failure:?}");
+        }
     }
 }

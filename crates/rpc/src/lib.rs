@@ -6,6 +6,7 @@ pub mod client;
 pub mod credentials;
 pub mod files;
 pub mod flags;
+pub mod host;
 pub mod identity;
 pub mod joining;
 mod layers;

@@ -19,7 +19,8 @@ use crate::refusal::Refusal;
 
 /// With these, an answer of ordinary names fits one message.
 const MAX_NODES: usize = 5000;
-const MAX_REFUSALS: usize = 16_000;
+const MAX_REFUSALS: usize = 10_000;
+const MAX_NEAREST_REFUSALS: usize = 100;
 
 pub fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
@@ -58,16 +59,22 @@ pub fn held_back(cluster: &Cluster, why: &str) -> String {
 pub fn explain(outlook: &Outlook) -> ExplainResponse {
     let mut trials = Vec::from_iter(outlook.cluster.hosts().iter().filter_map(|host| Trial::new(outlook, host)));
     trials.sort_by_key(|trial| &trial.host.name);
-    let refusal = |it: Refusal| NodeRefusal { reason: it.reason().into(), detail: it.detail() };
+    let refusal = |it: Refusal| NodeRefusal { reason: it.reason().into(), detail: it.detail(), remedy: it.remedy() };
     let each = MAX_REFUSALS / trials.len().clamp(1, MAX_NODES);
-    let node = |trial: &Trial| NodeVerdict {
-        node: trial.host.name.to_string(),
-        refusals: trial.refusals().into_iter().take(each).map(refusal).collect(),
+    let distance = |trial: &&Trial| trial.refusals().into_iter().map(Refusal::distance).sum::<i128>();
+    let nearest = trials.iter().take(MAX_NODES).min_by_key(distance).filter(|trial| !trial.fits());
+    let nearest_node = nearest.map(|trial| trial.host.name.to_string()).unwrap_or_default();
+    let node = |trial: &Trial| {
+        // Its remedies are of use only together.
+        let shown = if *trial.host.name == *nearest_node { MAX_NEAREST_REFUSALS.max(each) } else { each };
+        let refusals = trial.refusals().into_iter().take(shown).map(refusal).collect();
+        NodeVerdict { node: trial.host.name.to_string(), refusals }
     };
+    let nodes = trials.iter().take(MAX_NODES).map(node).collect();
     let summary = match trials.iter().filter(|trial| trial.fits()).count() {
         0 => verdict(outlook),
         fitting => format!("{fitting}/{} nodes are available.", trials.len()),
     };
     let nominated_node = outlook.demand.nominated.as_deref().unwrap_or_default().into();
-    ExplainResponse { summary, nodes: trials.iter().take(MAX_NODES).map(node).collect(), nominated_node }
+    ExplainResponse { summary, nodes, nominated_node, nearest_node }
 }

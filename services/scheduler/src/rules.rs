@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use muster_objects::Labels;
-use muster_objects::placement::{Affinity, LabelSelector, NodeAffinity, NodeRules, NodeTraits, Taint};
+use muster_objects::placement::{Affinity, NodeAffinity, NodeRules, NodeTraits, Taint};
+use muster_objects::{LabelSelector, Labels};
 use serde::Deserialize;
 
 use crate::pod::Profile;

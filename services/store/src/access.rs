@@ -15,10 +15,10 @@ use std::sync::Arc;
 
 use muster_kinds::SIGNING_KEY;
 use muster_objects::well_known::{
-    CONTROLLER_REVISIONS, CRON_JOBS, CUSTOM_RESOURCE_DEFINITIONS, DAEMON_SETS, DEPLOYMENTS, ENDPOINT_SLICES, ENDPOINTS,
-    EVENTS, JOBS, LIMIT_RANGES, NAMESPACES, NODES, PERSISTENT_VOLUME_CLAIMS, PERSISTENT_VOLUMES,
-    POD_DISRUPTION_BUDGETS, PODS, REPLICA_SETS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS, SECRETS, SERVICE_ACCOUNTS,
-    SERVICES, STATEFUL_SETS, STORAGE_CLASSES,
+    COMPONENT_STATUSES, CONTROLLER_REVISIONS, CRON_JOBS, CUSTOM_RESOURCE_DEFINITIONS, DAEMON_SETS, DEPLOYMENTS,
+    ENDPOINT_SLICES, ENDPOINTS, EVENTS, JOBS, LIMIT_RANGES, NAMESPACES, NODES, PERSISTENT_VOLUME_CLAIMS,
+    PERSISTENT_VOLUMES, POD_DISRUPTION_BUDGETS, PODS, REPLICA_SETS, REPLICATION_CONTROLLERS, RESOURCE_QUOTAS, SECRETS,
+    SERVICE_ACCOUNTS, SERVICES, STATEFUL_SETS, STORAGE_CLASSES,
 };
 use muster_objects::{ApiError, Key};
 use muster_rpc::{Identity, Service};
@@ -62,6 +62,8 @@ fn rules_of(service: Service) -> &'static [Rule] {
             (&["get", "list"], NODES, ""),
             (READ, CUSTOM_RESOURCE_DEFINITIONS, ""),
             (&["create"], TOKEN_REVIEWS, ""),
+            // To find the scheduler that leads.
+            (&["list"], COMPONENT_STATUSES, ""),
         ],
         Service::NodeController => &[
             // It reserves a joining machine's name by creating its Node, and gives it back if the join fails.

@@ -34,7 +34,7 @@ pub struct Ranges {
     pub node_ports: RangeInclusive<u32>,
 }
 
-fn parse_ports(text: &str) -> Result<RangeInclusive<u32>, &'static str> {
+pub fn parse_ports(text: &str) -> Result<RangeInclusive<u32>, &'static str> {
     let port = |text: &str| text.parse::<u16>().ok().filter(|port| *port > 0).map(u32::from);
     let range = text.split_once('-').and_then(|(first, last)| Some(port(first)?..=port(last)?));
     range.filter(|range| !range.is_empty()).ok_or("expected a rising pair of ports, such as 30000-32767")

@@ -1,14 +1,16 @@
 //! Who leads each role. It lives in memory: a term's epoch starts from the store's own, so none outlives a writer.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use futures_util::{Stream, StreamExt};
 use muster_objects::{ApiError, Reason};
-use muster_proto::v1::Fence;
+use muster_proto::v1::{Candidate, Fence, RoleHolders};
 use muster_rpc::{Identity, Service};
-use tokio::sync::{Mutex, MutexGuard, mpsc, watch};
+use tokio::sync::{Mutex, MutexGuard, Notify, mpsc, watch};
 use tokio::time::{sleep, timeout};
 
 /// While a rival waits, the leader is asked this often whether it is still there. Without one it is left in peace.
@@ -25,13 +27,19 @@ pub struct Role {
     seat: Mutex<u64>,
     current_epoch: AtomicU64,
     rivals: watch::Sender<usize>,
+    /// In the order of their arrival, so the first is the leader.
+    candidates: watch::Sender<BTreeMap<u64, Candidate>>,
+    /// Brings a challenge about although no rival waits.
+    roll_call: Notify,
+    answered: Notify,
 }
 
 impl Leaders {
     pub fn new(store_epoch: u64) -> Self {
         let role = |service: &Service| {
             let (seat, current_epoch) = (Mutex::new(store_epoch), AtomicU64::new(NO_LEADER));
-            Arc::new(Role { service: *service, seat, current_epoch, rivals: watch::Sender::new(0) })
+            let (rivals, candidates, roll_call, answered) = Default::default();
+            Arc::new(Role { service: *service, seat, current_epoch, rivals, candidates, roll_call, answered })
         };
         Self(Service::ALL.iter().map(role).collect())
     }
@@ -57,6 +65,11 @@ impl Leaders {
         ))
     }
 
+    pub async fn describe(&self, check_leaders: bool) -> Vec<RoleHolders> {
+        let elected = self.0.iter().filter(|role| ![Service::Store, Service::Gateway].contains(&role.service));
+        join_all(elected.map(|role| role.describe(check_leaders))).await
+    }
+
     fn find(&self, name: &str) -> Option<&Arc<Role>> {
         self.0.iter().find(|role| role.service.name() == name)
     }
@@ -69,10 +82,12 @@ impl Role {
     /// that its predecessor's fence let through.
     pub async fn serve(
         &self,
+        candidate: Candidate,
         mut answers: impl Stream<Item = ()> + Unpin,
         announce: &mpsc::Sender<Result<Fence, ApiError>>,
         earlier_writes_done: impl AsyncFnOnce() -> Result<(), ApiError>,
     ) -> Result<(), ApiError> {
+        let _listed = Listed::new(&self.candidates, candidate);
         let term = tokio::select! {
             term = self.take_seat() => term,
             () = ended(&mut answers) => return Ok(()),
@@ -91,14 +106,31 @@ impl Role {
                 answer = challenge => if answer.is_none() { return Ok(()) },
                 () = patience_ends => return Err(ApiError::new(Reason::NotLeader, "the leader did not answer in time")),
             }
-            if timeout(CHALLENGE_PERIOD, ended(&mut answers)).await.is_ok() {
-                return Ok(());
-            }
+            self.answered.notify_waiters();
+            let rival_waits = async {
+                sleep(CHALLENGE_PERIOD).await;
+                let _ = rivals.wait_for(|rivals| *rivals > 0).await;
+            };
             tokio::select! {
-                () = async { drop(rivals.wait_for(|rivals| *rivals > 0).await) } => {}
+                () = rival_waits => {}
+                () = self.roll_call.notified() => {}
                 () = ended(&mut answers) => return Ok(()),
             }
         }
+    }
+
+    async fn describe(&self, check_leader: bool) -> RoleHolders {
+        let mut is_silent = false;
+        if check_leader && !self.candidates.borrow().is_empty() {
+            let answer = self.answered.notified();
+            self.roll_call.notify_one();
+            is_silent = timeout(ANSWER_TIMEOUT, answer).await.is_err();
+        }
+        let candidates = self.candidates.borrow();
+        let mut candidates = candidates.values().cloned();
+        let leader = candidates.next();
+        let leader_silent = is_silent && leader.is_some();
+        RoleHolders { role: self.service.name().into(), leader, standbys: candidates.collect(), leader_silent }
     }
 
     async fn take_seat(&self) -> Term<'_> {
@@ -126,6 +158,23 @@ impl Drop for Term<'_> {
     }
 }
 
+/// Lists a candidate for as long as it stands.
+struct Listed<'a>(&'a watch::Sender<BTreeMap<u64, Candidate>>, u64);
+
+impl<'a> Listed<'a> {
+    fn new(candidates: &'a watch::Sender<BTreeMap<u64, Candidate>>, candidate: Candidate) -> Self {
+        let place = candidates.borrow().last_key_value().map_or(0, |(last, _)| last + 1);
+        candidates.send_modify(|all| drop(all.insert(place, candidate)));
+        Self(candidates, place)
+    }
+}
+
+impl Drop for Listed<'_> {
+    fn drop(&mut self) {
+        self.0.send_modify(|all| drop(all.remove(&self.1)));
+    }
+}
+
 /// Counts a candidate for as long as it waits.
 struct Rival<'a>(&'a watch::Sender<usize>);
 
@@ -148,20 +197,20 @@ mod tests {
 
     use super::*;
 
-    struct Candidate {
+    struct Process {
         answers: mpsc::Sender<()>,
         announced: mpsc::Receiver<Result<Fence, ApiError>>,
     }
 
-    fn stand(leaders: &Leaders) -> Candidate {
+    fn stand(leaders: &Leaders) -> Process {
         let role = leaders.role_for(&Service::Scheduler.identity(), "scheduler").unwrap();
         let ((answers, mut inbox), (announce, announced)) = (mpsc::channel(1), mpsc::channel(1));
         let inbox = stream::poll_fn(move |context| inbox.poll_recv(context));
-        tokio::spawn(async move { role.serve(inbox, &announce, async || Ok(())).await });
-        Candidate { answers, announced }
+        tokio::spawn(async move { role.serve(Candidate::default(), inbox, &announce, async || Ok(())).await });
+        Process { answers, announced }
     }
 
-    impl Candidate {
+    impl Process {
         async fn hear(&mut self) -> Fence {
             self.announced.recv().await.unwrap().unwrap()
         }
@@ -199,5 +248,23 @@ mod tests {
     fn a_service_cannot_take_the_role_of_another() {
         let refusal = Leaders::new(1).role_for(&Identity::node("a"), "scheduler").err().unwrap();
         assert_eq!(refusal.reason, Reason::Forbidden);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_roll_call_finds_a_silent_leader_and_leaves_it_the_role() {
+        let leaders = Leaders::new(7);
+        let scheduler = async || leaders.describe(true).await.into_iter().find(|it| it.role == "scheduler").unwrap();
+        assert!(scheduler().await.leader.is_none());
+        let mut only = stand(&leaders);
+        let fence = only.hear().await;
+        only.answers.send(()).await.unwrap();
+        let answer = async {
+            only.hear().await;
+            only.answers.send(()).await.unwrap();
+        };
+        sleep(CHALLENGE_PERIOD).await;
+        let (holders, ()) = tokio::join!(scheduler(), answer);
+        assert!(holders.leader.is_some() && holders.standbys.is_empty() && !holders.leader_silent);
+        assert!(scheduler().await.leader_silent && leaders.check(&fence).is_ok());
     }
 }

@@ -49,6 +49,7 @@ use crate::backend::etcd::Etcd;
 pub use crate::backend::etcd::EtcdFlags;
 use crate::backend::file::DataFile;
 use crate::backup::BackupApi;
+pub use crate::claims::parse_ports;
 use crate::policy::Policy;
 use crate::replica::{Replica, ReplicaApi, Seat};
 use crate::service::StoreApi;

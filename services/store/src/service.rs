@@ -5,15 +5,15 @@ use std::sync::Arc;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
-use muster_objects::well_known::SERVICE_ACCOUNTS;
+use muster_objects::well_known::{COMPONENT_STATUSES, SERVICE_ACCOUNTS};
 use muster_objects::{ApiError, Reason};
 use muster_proto::MAX_BATCH_WRITES;
 use muster_proto::v1::store_service_client::StoreServiceClient;
 use muster_proto::v1::store_service_server::StoreService;
 use muster_proto::v1::write::Operation;
 use muster_proto::v1::{
-    AuthenticateRequest, AuthenticateResponse, CreateTokenRequest, CreateTokenResponse, ReviewRequest, ReviewResponse,
-    Target,
+    AuthenticateRequest, AuthenticateResponse, Candidate, CreateTokenRequest, CreateTokenResponse,
+    DescribeClusterRequest, DescribeClusterResponse, ReviewRequest, ReviewResponse, Target,
 };
 use muster_proto::v1::{
     AuthorizeRequest, AuthorizeResponse, BatchRequest, BatchResponse, CreateRequest, CreateResponse, DeleteRequest,
@@ -41,6 +41,7 @@ type Reply<T> = Result<Response<T>, Status>;
 
 /// A batch of failures with all their causes is the largest answer.
 const MAX_ANSWER_BYTES: usize = 8 * 1024 * 1024;
+const MAX_CANDIDATE_BYTES: usize = 255;
 
 pub struct StoreApi {
     seat: Arc<Seat>,
@@ -210,15 +211,20 @@ impl StoreService for StoreApi {
             }
         };
         let (caller, mut requests) = self.opened(request)?;
-        let name = requests.message().await?.unwrap_or_default().role;
+        let LeadRequest { role: name, host, address } = requests.message().await?.unwrap_or_default();
+        if host.len().max(address.len()) > MAX_CANDIDATE_BYTES {
+            let why = format!("host and address take at most {MAX_CANDIDATE_BYTES} bytes each");
+            return Err(to_status(ApiError::bad_request(why)));
+        }
         let role = reign.leaders.role_for(&caller, &name).map_err(to_status)?;
         let (announce, mut announced) = mpsc::channel(2);
         tokio::spawn(async move {
             let barrier = Call { caller, writes: Vec::new(), fence: None, wants_objects: false };
             let ending = reign.ending.clone();
             let earlier_writes_done = async move || reign.submit(barrier).await.map(drop);
+            let answers = until_broken(requests).map(drop);
             let served = tokio::select! {
-                served = role.serve(until_broken(requests).map(drop), &announce, earlier_writes_done) => served,
+                served = role.serve(Candidate { host, address }, answers, &announce, earlier_writes_done) => served,
                 () = ending.wait() => Err(ApiError::new(Reason::NotLeader, "the store has a new writer, or was restored")),
             };
             if let Err(error) = served {
@@ -259,5 +265,18 @@ impl StoreService for StoreApi {
         let (caller, request) = self.caught_up(request).await?;
         let review = review::answer(&self.seat.state.lock(), &caller, &request, Timestamp::now()).map_err(to_status)?;
         Ok(ReviewResponse { json: review.to_string().into() }.into())
+    }
+
+    async fn describe_cluster(&self, request: Request<DescribeClusterRequest>) -> Reply<DescribeClusterResponse> {
+        let reign = match self.seat.route(request.metadata()).await? {
+            Route::Here(reign) => reign,
+            Route::There(writer) => {
+                return writer.ask(client(&writer.channel).describe_cluster(forwarded(request)?)).await;
+            }
+        };
+        let (caller, request) = self.opened(request)?;
+        let access = Access { verb: "list", resource: COMPONENT_STATUSES, ..Access::default() };
+        access.check(&caller, &self.seat.state.lock()).map_err(to_status)?;
+        Ok(self.seat.describe(&reign, request.check_leaders).await.into())
     }
 }

@@ -68,7 +68,9 @@ impl Core {
     pub fn lead(&self, service: Service) -> Result<Term> {
         let role = self.leaders.role_for(&service.identity(), service.name())?;
         let (announce, mut announced) = mpsc::channel(1);
-        let mut held = async move { role.serve(stream::pending(), &announce, async || Ok(())).await }.boxed_local();
+        let mut held =
+            async move { role.serve(Default::default(), stream::pending(), &announce, async || Ok(())).await }
+                .boxed_local();
         // Without a rival it sets no timer, so one poll takes it as far as the announcement.
         (&mut held).now_or_never().transpose()?;
         Ok(Term { fence: announced.try_recv().context("the role is taken")??, _held: held })

@@ -74,3 +74,40 @@ impl Drop for Watch {
         self.state.lock().unwatch(self.id);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::StreamExt;
+    use muster_proto::v1::Collection;
+    use muster_testkit::objects::pod;
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+    use crate::testing::{Bench, create};
+
+    #[tokio::test(start_paused = true)]
+    async fn only_an_unhurried_watch_waits_for_more_events() {
+        for (unhurried, expected) in [(false, 1), (true, 2)] {
+            let mut bench = Bench::new();
+            let mut change = |name| {
+                let change = bench.decide(create("pods", &pod(name))).unwrap().change.unwrap();
+                bench.write(create("pods", &pod(name))).unwrap();
+                change
+            };
+            let (changes, state) = (["a", "b"].map(&mut change), SharedState::new(Bench::new().state));
+            let filter =
+                Filter::parse(Some(Collection { unhurried, ..Collection::all("pods") }), &state.lock()).unwrap();
+            let mut responses = Box::pin(open(&state, &Identity::administrator(), filter, Start::Now).unwrap());
+            responses.next().await.unwrap().unwrap();
+            let began = Instant::now();
+            let write = async {
+                for change in changes {
+                    sleep(GATHERING / 4).await;
+                    state.lock().apply(change);
+                }
+            };
+            let (response, ()) = tokio::join!(responses.next(), write);
+            assert_eq!((response.unwrap().unwrap().events.len(), began.elapsed() > GATHERING), (expected, unhurried));
+        }
+    }
+}

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use muster_objects::placement::{LabelSelector, NodeSelector, NodeTraits};
-use muster_objects::{Key, Labels, OwnerReference, Resources};
+use muster_objects::placement::{NodeSelector, NodeTraits};
+use muster_objects::{Key, LabelSelector, Labels, OwnerReference, Resources};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 

@@ -38,12 +38,20 @@ pub async fn head(backend: &mut impl Backend) -> Result<Option<Head>, Failure> {
 pub async fn load(backend: &mut impl Backend, version: u64) -> Result<State, Failure> {
     let prefix = if get(backend, RESTORING).await?.is_some() { STAGED } else { "" };
     let (mut state, mut objects) = (State::new(version), Scan::new(prefix));
-    while let Some(page) = objects.next(backend).await? {
-        for (key, json) in page {
-            state.load(&key[prefix.len()..], &json).map_err(|error| damaged(backend, error))?;
-            // Other replicas take a store that does not answer their pings for dead.
-            tokio::task::consume_budget().await;
-        }
+    let mut fetched = objects.next(backend).await?;
+    while let Some(page) = fetched {
+        let parse = async {
+            for (key, json) in page {
+                state.load(&key[prefix.len()..], &json)?;
+                // Other replicas take a store that does not answer their pings for dead.
+                tokio::task::consume_budget().await;
+            }
+            anyhow::Ok(())
+        };
+        // The back end finds the next page meanwhile.
+        let (next, parsed) = tokio::join!(objects.next(backend), parse);
+        parsed.map_err(|error| damaged(backend, error))?;
+        fetched = next?;
     }
     Ok(state)
 }

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use muster_proto::v1::replica_service_client::ReplicaServiceClient;
-use muster_proto::v1::{DescribeReplicaRequest, DescribeReplicaResponse};
+use muster_proto::v1::{DescribeReplicaRequest, DescribeReplicaResponse, StorePeer};
 use muster_rpc::Credentials;
 use muster_rpc::client::replica_channel;
 use tokio::time::timeout;
@@ -49,6 +49,18 @@ impl Peers {
             _ => Err(format!("the replica at {address} may have taken over")),
         };
         try_join_all(met.into_iter().map(vouch)).await.map(drop)
+    }
+
+    /// Asks each of them whether it follows `writer`.
+    pub async fn roll_call(&self, writer: &str) -> Vec<StorePeer> {
+        let met = self.met().clone();
+        let ask = async |(address, channel)| {
+            let following = describe(channel, VOUCH_TIMEOUT).await.is_some_and(|view| view.writer == writer);
+            StorePeer { address, following }
+        };
+        let mut peers = join_all(met.into_iter().map(ask)).await;
+        peers.sort_by(|one, other| one.address.cmp(&other.address));
+        peers
     }
 
     fn met(&self) -> MutexGuard<'_, VecDeque<(String, Channel)>> {

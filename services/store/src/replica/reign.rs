@@ -103,12 +103,13 @@ impl<B: Backend> Replica<B> {
             sleep(TERM).await;
         }
         self.is_new = false;
-        let (seat, lookout) = (&self.seat, self.backend.share());
+        let (seat, lookout, backend) = (&self.seat, self.backend.share(), self.backend.describe());
         let lease = lookout.as_ref().map(|_| Arc::new(Lease::new(TERM)));
         let journal = Journal::new(&mut self.backend, seat.state.clone(), head, lease.clone());
         let ((writer, writes), (_lasts, ending)) = (Writer::new(journal, self.policy.clone()), Ending::new());
         let (leaders, peers) = (writer.leaders().clone(), seat.peers.clone());
-        let reign = Arc::new(Reign { writes, leaders, ending, epoch: head.epoch, lease: lease.clone(), peers });
+        let reign =
+            Arc::new(Reign { writes, leaders, ending, epoch: head.epoch, lease: lease.clone(), peers, backend });
         seat.role.send_replace(Role::Writer(reign.clone()));
         seat.shedding.set(false);
         tracing::info!(epoch = head.epoch, version = head.version, "became the writer");

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
 use muster_objects::ApiError;
-use muster_proto::v1::SyncRequest;
 use muster_proto::v1::replica_service_client::ReplicaServiceClient;
+use muster_proto::v1::{DescribeClusterResponse, SyncRequest};
 use muster_rpc::status::{from_status, to_status};
 use muster_rpc::{Credentials, Identity, Shedding};
 use muster_telemetry::trace;
@@ -77,6 +77,8 @@ pub struct Reign {
     /// `None` if no other store can reach the back end.
     pub(super) lease: Option<Arc<Lease>>,
     pub(super) peers: Arc<Peers>,
+    /// Its name in messages.
+    pub(super) backend: String,
 }
 
 impl Reign {
@@ -163,6 +165,22 @@ impl Seat {
             Role::Follower(_) if metadata.contains_key(FORWARDED) => Err(to_status(gone())),
             Role::Follower(writer) => Ok(Route::There(writer)),
             Role::Seeking(why) | Role::Reader(_, why) => Err(to_status(why)),
+        }
+    }
+
+    pub async fn describe(&self, reign: &Reign, check_leaders: bool) -> DescribeClusterResponse {
+        let peers = async { if check_leaders { self.peers.roll_call(&self.address).await } else { Vec::new() } };
+        let (roles, peers) = tokio::join!(reign.leaders.describe(check_leaders), peers);
+        let failure = reign.lease.as_ref().and_then(|lease| lease.sights().borrow().failure.clone());
+        let state = self.state.lock();
+        DescribeClusterResponse {
+            backend: reign.backend.clone(),
+            backend_failure: failure.map(|error| error.message).unwrap_or_default(),
+            version: state.version(),
+            objects: state.count() as u64,
+            writer: self.address.clone(),
+            peers,
+            roles,
         }
     }
 

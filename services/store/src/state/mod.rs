@@ -102,6 +102,11 @@ impl State {
         self.version
     }
 
+    /// Of all objects.
+    pub fn count(&self) -> usize {
+        self.tables.values().map(Table::count).sum::<usize>() + self.foreign.len()
+    }
+
     /// A version that every watch of the whole resource reaches, and that covers all its changes so far.
     pub fn latest_version_of(&self, kind: &Kind) -> u64 {
         self.history.latest(kind)

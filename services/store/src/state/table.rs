@@ -23,6 +23,10 @@ impl Table {
         self.objects.get(key)
     }
 
+    pub fn count(&self) -> usize {
+        self.objects.len()
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &Arc<Record>> {
         self.objects.values()
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use muster_kinds::Kind;
+use muster_objects::deletion::{GRACE_FIELD, holds_on};
 use muster_objects::well_known::{DEFAULT_NAMESPACE, FOREGROUND_FINALIZER, NAMESPACES, ORPHAN_FINALIZER, PODS};
 use muster_objects::{ApiError, Key, time};
 use muster_proto::v1::{DeleteRequest, Propagation};
@@ -16,7 +17,6 @@ use crate::state::Filter;
 
 /// They exist from the first start, and cannot be deleted.
 pub const SYSTEM_NAMESPACES: &[&str] = &[DEFAULT_NAMESPACE, "kube-node-lease", "kube-public", "kube-system"];
-const GRACE: &str = "deletionGracePeriodSeconds";
 
 impl Context<'_> {
     pub(super) fn delete(&self, request: DeleteRequest) -> Result<Draft, ApiError> {
@@ -47,7 +47,7 @@ impl Context<'_> {
         let requested = request.grace_period_seconds;
         let grace = kind.grace_period(&draft.object, requested);
         let metadata = section(&mut draft.object, "metadata");
-        match metadata.get(GRACE).and_then(Value::as_i64) {
+        match metadata.get(GRACE_FIELD).and_then(Value::as_i64) {
             None => {
                 mark(metadata, self.now, grace);
                 let generation = metadata.get("generation").and_then(Value::as_i64);
@@ -65,9 +65,7 @@ impl Context<'_> {
 
     /// Whether an object is marked, with no grace period, finalizer or content left to wait for.
     pub(super) fn is_due_for_removal(&self, kind: &Kind, key: &Key, object: &Value) -> bool {
-        let metadata = &object["metadata"];
-        metadata[GRACE] == 0
-            && metadata["finalizers"].is_null()
+        holds_on(object).is_some_and(|mut holds| holds.next().is_none())
             && !(kind.resource == NAMESPACES && self.has_content(&key.name))
     }
 
@@ -84,7 +82,7 @@ impl Context<'_> {
 /// `deletionTimestamp` is when the grace period ends.
 fn mark(metadata: &mut Map<String, Value>, asked_at: Timestamp, grace: i64) {
     set(metadata, "deletionTimestamp", time::format(shifted(asked_at, grace)));
-    set(metadata, GRACE, grace);
+    set(metadata, GRACE_FIELD, grace);
 }
 
 fn shifted(time: Timestamp, seconds: i64) -> Timestamp {

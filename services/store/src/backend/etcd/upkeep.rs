@@ -1,7 +1,7 @@
 //! Keeps etcd from filling up with history, and frees what it can once it has.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use muster_foreign_proto::etcd::etcdserverpb::alarm_request::AlarmAction;
@@ -20,6 +20,8 @@ use super::members::{CALL_TIMEOUT, Members};
 
 /// etcd keeps all history until told otherwise. Only a write brings a compaction, which leaves an idle disk alone.
 pub const COMPACT_AFTER_BYTES: usize = 16 * 1024 * 1024;
+/// A compaction reads all that etcd holds, and slows writes meanwhile. So a large etcd waits for this share of its size.
+const COMPACT_AFTER_ONE_IN: usize = 8;
 const COMPACT_AFTER: Duration = Duration::from_secs(300);
 /// Between two tries to make room.
 const REST: Duration = Duration::from_secs(5);
@@ -31,6 +33,8 @@ pub struct Upkeep {
     /// When the last compaction began and the revision then, which the next goes up to, so that recent history stays.
     last: Option<(Instant, i64)>,
     bytes_since: usize,
+    /// What etcd held at the last compaction.
+    bytes_held: Arc<AtomicUsize>,
     making_room: Option<JoinHandle<()>>,
     /// The revision at which etcd was last defragmented. Doing that again would free nothing.
     tidied: Arc<AtomicI64>,
@@ -38,20 +42,25 @@ pub struct Upkeep {
 
 impl Upkeep {
     pub fn new(members: Arc<Members>) -> Self {
-        Self { members, last: None, bytes_since: 0, making_room: None, tidied: Arc::default() }
+        let (bytes_held, tidied) = Default::default();
+        Self { members, last: None, bytes_since: 0, bytes_held, making_room: None, tidied }
     }
 
     /// A process's first commit is always due, or a store that often restarts would never compact.
     pub fn compact_if_due(&mut self, written: usize, revision: i64) {
         self.bytes_since += written;
+        let enough = COMPACT_AFTER_BYTES.max(self.bytes_held.load(Ordering::Relaxed) / COMPACT_AFTER_ONE_IN);
         let up_to = match self.last {
             None => revision,
-            Some((at, then)) if self.bytes_since >= COMPACT_AFTER_BYTES || at.elapsed() >= COMPACT_AFTER => then,
+            Some((at, then)) if self.bytes_since >= enough || at.elapsed() >= COMPACT_AFTER => then,
             Some(_) => return,
         };
         (self.last, self.bytes_since) = (Some((Instant::now(), revision)), 0);
-        let channel = self.members.in_use();
+        let (channel, bytes_held) = (self.members.in_use(), self.bytes_held.clone());
         tokio::spawn(async move {
+            if let Ok(status) = MaintenanceClient::new(channel.clone()).status(StatusRequest {}).await {
+                bytes_held.store(status.get_ref().db_size_in_use.try_into().unwrap_or(0), Ordering::Relaxed);
+            }
             // The next round covers one that fails.
             if let Err(status) = compact(channel, up_to, false).await {
                 tracing::warn!(error = root_cause(&status), "cannot compact etcd");

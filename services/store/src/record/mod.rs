@@ -1,18 +1,22 @@
 //! One version of one object: its bytes, and the few facts that selectors and preconditions need.
 
+mod skim;
+mod texts;
+
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use muster_kinds::custom::Definition;
 use muster_kinds::{Kind, Names};
+pub use muster_objects::json::{items, text};
 use muster_objects::well_known::{CUSTOM_RESOURCE_DEFINITIONS, PODS};
 use muster_objects::{ApiError, Key, Labels};
 use muster_proto::v1::Object;
-use serde_json::value::RawValue;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
+use self::skim::skim;
+use self::texts::Texts;
 use crate::claims::{Claim, claims_of};
 
 /// The field by which kubelets select their pods, and which the store therefore indexes.
@@ -111,11 +115,8 @@ impl Record {
         let Some(start) = self.json[..same].iter().rposition(|byte| *byte == b'"').map(|quote| quote + 1) else {
             return false;
         };
-        let rest = |record: &Self| {
-            let digits = record.version.to_string();
-            record.json[start..].strip_prefix(digits.as_bytes()).map(|rest| record.json.slice_ref(rest))
-        };
-        self.json == next.json || rest(self).is_some_and(|own| rest(next) == Some(own))
+        let [own, other] = [self, next].map(|it| it.json[start..].strip_prefix(it.version.to_string().as_bytes()));
+        self.json == next.json || (own.is_some() && own == other)
     }
 
     /// The same state under a later version, as a watcher sees an object leave its selection.
@@ -142,56 +143,6 @@ impl Record {
     }
 }
 
-/// Only what [`Record::describe`] reads of a pod. Parsing all of every pod would take most of a large store's start.
-fn skim(kind: &Kind, json: &[u8]) -> serde_json::Result<Value> {
-    type Members<'a> = BTreeMap<&'a str, &'a RawValue>;
-    #[derive(serde::Deserialize)]
-    struct Parts<'a> {
-        #[serde(borrow)]
-        metadata: Members<'a>,
-        #[serde(borrow, default)]
-        spec: Members<'a>,
-        #[serde(borrow, default)]
-        status: Members<'a>,
-    }
-    let Parts { metadata, spec, status } = serde_json::from_slice(json)?;
-    let keep = |part: &str, members: Members| {
-        let is_read = |name: &str| {
-            (part == "metadata" && ["deletionTimestamp", "labels", "resourceVersion", "uid"].contains(&name))
-                || kind.selectable_fields.iter().any(|field| field.path.starts_with(&[part, name]))
-        };
-        let kept = members.into_iter().filter(|(name, _)| is_read(name));
-        let parsed = kept.map(|(name, raw)| Ok((name.to_owned(), serde_json::from_str(raw.get())?)));
-        Ok((part.to_owned(), Value::Object(parsed.collect::<serde_json::Result<Map<_, _>>>()?)))
-    };
-    [keep("metadata", metadata), keep("spec", spec), keep("status", status)].into_iter().collect()
-}
-
-/// Several short strings in two allocations.
-struct Texts {
-    joined: Box<str>,
-    ends: Box<[u32]>,
-}
-
-impl Texts {
-    fn get(&self, position: usize) -> Option<&str> {
-        let start = position.checked_sub(1).and_then(|before| self.ends.get(before)).map_or(0, |end| *end);
-        self.joined.get(start as usize..*self.ends.get(position)? as usize)
-    }
-}
-
-impl<T: AsRef<str>> FromIterator<T> for Texts {
-    fn from_iter<I: IntoIterator<Item = T>>(texts: I) -> Self {
-        let mut joined = String::with_capacity(256);
-        let append = |text: T| {
-            joined.push_str(text.as_ref());
-            joined.len() as u32
-        };
-        let ends = texts.into_iter().map(append).collect();
-        Self { joined: joined.as_str().into(), ends }
-    }
-}
-
 /// One step of the store's history.
 pub struct Change {
     pub before: Option<Arc<Record>>,
@@ -215,16 +166,6 @@ pub fn to_json(object: &Value) -> Vec<u8> {
     // Neither a `Value` nor a `Vec` can make this fail.
     let _ = serde_json::to_writer(&mut json, object);
     json
-}
-
-/// A list's entries, and none for any other value.
-pub fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
-/// A string's content, and nothing for any other value.
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 #[cfg(test)]
