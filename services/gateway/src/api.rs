@@ -22,6 +22,7 @@ use crate::catalog::{Part, Verb};
 use crate::definitions::Definitions;
 use crate::describe::describe;
 use crate::negotiate::{Form, prefers_yaml};
+use crate::overview::{self, Overview};
 use crate::query::Query;
 use crate::rate::Rates;
 use crate::render::Renderer;
@@ -112,6 +113,9 @@ impl Api {
         head: &Parts,
         body: impl RequestBody,
     ) -> Result<Response, ApiError> {
+        if let Some(asset) = overview::asset(head.uri.path()) {
+            return only(Method::GET, head).map(|()| asset);
+        }
         let route = route::parse(head.uri.path());
         let caller = match (&route, caller) {
             (Some(Route::Liveness), _) => return Ok(healthy(head, &["ping"])),
@@ -124,17 +128,19 @@ impl Api {
         self.rates.admit(caller.user())?;
         let caller = &impersonated(&self.store, caller, &head.headers).await?;
         if let Some(question) = Question::at(head.uri.path()) {
-            if head.method != Method::POST {
-                return Err(method_not_allowed(&head.method));
-            }
+            only(Method::POST, head)?;
             let store = self.store.on_behalf_of(caller.clone());
             return question.answer(&store, header(&head.headers, CONTENT_TYPE), body).await;
         }
         if let Some(asked) = crate::metrics::Asked::at(head.uri.path()) {
-            if head.method != Method::GET {
-                return Err(method_not_allowed(&head.method));
-            }
+            only(Method::GET, head)?;
             return asked.answer(&self.store, &self.credentials, caller, head).await;
+        }
+        if let Some(overview) = Overview::at(head.uri.path()) {
+            only(Method::GET, head)?;
+            let (query, watches) = (Query::parse(head.uri.query()), self.watches.share(caller.user()));
+            // Boxed, so that other requests do not hold room for it.
+            return Box::pin(overview.answer(&self.store, &self.credentials, caller, &query, watches)).await;
         }
         let route = if route.is_some() { route } else { self.definitions.route(&self.store, head.uri.path()).await? };
         match route {
@@ -214,6 +220,10 @@ fn healthy(head: &Parts, checks: &[&str]) -> Response {
 
 fn header(headers: &HeaderMap, name: HeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+fn only(method: Method, head: &Parts) -> Result<(), ApiError> {
+    if head.method == method { Ok(()) } else { Err(method_not_allowed(&head.method)) }
 }
 
 fn no_such_route() -> ApiError {

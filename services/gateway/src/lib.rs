@@ -20,6 +20,7 @@ mod logs;
 mod metrics;
 mod negotiate;
 mod openapi;
+mod overview;
 mod query;
 mod rate;
 mod render;
