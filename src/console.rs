@@ -1,14 +1,50 @@
-//! Lines for the person at the terminal. A closed output must not stop a cluster, so no write here can fail.
+//! What the commands outside the client print: lines for a person, or with `-o json` one JSON object a line.
 
 use std::io::{Write, stderr, stdout};
 use std::path::Path;
+use std::sync::OnceLock;
 
-pub fn say(line: &str) {
-    let _ = writeln!(stdout(), "{line}");
+use anyhow::{Context, Result};
+use muster_client::output::{self, Output, json_line, printable_lines};
+use serde_json::{Value, json};
+
+static OUTPUT: OnceLock<Output> = OnceLock::new();
+
+pub fn set_output(output: Output) {
+    OUTPUT.get_or_init(|| output);
 }
 
-pub fn warn(line: &str) {
-    let _ = writeln!(stderr(), "warning: {line}");
+pub fn is_json() -> bool {
+    OUTPUT.get().is_some_and(|output| output.is_json())
+}
+
+/// A command's result, as text that is safe to print or as JSON.
+pub fn answer(text: &str, facts: Value) -> Result<()> {
+    let shown = if is_json() { json_line(&facts) } else { format!("{text}\n") };
+    output::print(&mut stdout(), &shown).context("cannot write to standard output")
+}
+
+/// News of a command that runs on. A closed output must not stop a cluster, so this cannot fail.
+pub fn say(event: &str, message: &str, facts: Value) {
+    let _ = stdout().write_all(news(event, message, facts).as_bytes());
+}
+
+pub fn warn(message: &str) {
+    let line = if is_json() {
+        news("warning", message, json!({}))
+    } else {
+        format!("warning: {}\n", printable_lines(message))
+    };
+    let _ = stderr().write_all(line.as_bytes());
+}
+
+/// `facts` is an object.
+pub fn news(event: &str, message: &str, mut facts: Value) -> String {
+    if !is_json() {
+        return printable_lines(message) + "\n";
+    }
+    (facts["event"], facts["message"]) = (event.into(), message.trim().into());
+    json_line(&facts)
 }
 
 /// A path as one word for a shell.

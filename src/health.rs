@@ -8,6 +8,9 @@ use muster_rpc::Credentials;
 use muster_rpc::client::{channel, check_health};
 use muster_rpc::flags::host_and_port;
 use muster_rpc::status::root_cause;
+use serde_json::json;
+
+use crate::console;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -26,5 +29,6 @@ pub async fn run(Args { address, credentials }: Args) -> Result<()> {
     let check = check_health(channel(&credentials, credentials.identity(), std::slice::from_ref(&address))?);
     let answer = tokio::time::timeout(PATIENCE, check).await;
     let answer = answer.ok().with_context(|| format!("{address} gave no answer within {PATIENCE:?}"))?;
-    answer.map_err(|status| anyhow!("{address} is not serving: {}", root_cause(&status)))
+    answer.map_err(|status| anyhow!("{address} is not serving: {}", root_cause(&status)))?;
+    if console::is_json() { console::answer("", json!({"address": address, "serving": true})) } else { Ok(()) }
 }

@@ -1,35 +1,20 @@
 //! What `muster server` and `muster join` must know of this machine before any kubelet runs.
 
-use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::{Context, Result, bail};
 use muster_objects::network::{Ipv4Net, overlap};
+pub use muster_rpc::host::{address_towards, host_name};
 use nix::net::if_::InterfaceFlags;
 
 /// Of the pods' bridges and the VXLAN device.
 const OWN_DEVICE_PREFIX: &str = "muster";
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().to_lowercase()
-}
 
 /// That of the default route's interface.
 pub fn default_address() -> Result<Ipv4Addr> {
     match muster_kubelet::default_node_ip()? {
         IpAddr::V4(address) if !address.is_loopback() => Ok(address),
         _ => bail!("this machine has no default route: give --advertise-address"),
-    }
-}
-
-/// The address from which this machine reaches `server` (`HOST:PORT`). Nothing is sent to it.
-pub async fn address_towards(server: &str) -> Result<Ipv4Addr> {
-    let mut found = tokio::net::lookup_host(server).await.with_context(|| format!("cannot find {server}"))?;
-    let target = found.find(|address| address.is_ipv4()).with_context(|| format!("{server} has no IPv4 address"))?;
-    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-    socket.connect(target).with_context(|| format!("there is no route to {server}"))?;
-    match socket.local_addr()?.ip() {
-        IpAddr::V4(own) => Ok(own),
-        IpAddr::V6(_) => bail!("this machine has no IPv4 address towards {server}"),
     }
 }
 

@@ -2,14 +2,15 @@
 
 mod backup;
 mod bootstrap;
+mod cli;
 mod console;
 mod control_plane;
+mod doctor;
 mod health;
 mod join;
 mod machine;
 mod node;
 mod server;
-mod spelling;
 mod supervisor;
 mod up;
 
@@ -17,91 +18,31 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use muster_client::output::{Unhealthy, printable_lines};
 use muster_rpc::{listener, process};
 use muster_telemetry::Logging;
 
+use crate::cli::{Command, Invocation};
 use crate::supervisor::Pods;
 
-/// A small, fast cluster orchestrator that speaks the Kubernetes API
-#[derive(Parser)]
-#[command(version, after_help = "Start with: muster up -f examples/hello.yaml")]
-struct Cli {
-    #[command(flatten)]
-    logging: Logging,
-    /// Stop when this process, the parent, ends
-    #[arg(long, hide = true, value_name = "PID")]
-    supervisor: Option<i32>,
-    /// Stop the pods, or remove the rules, when the supervisor ends
-    #[arg(long, hide = true)]
-    stop_pods_with_supervisor: bool,
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Run a whole cluster on this machine, until Ctrl-C
-    Up(up::Args),
-    /// Run a control plane that other machines can join
-    Server(server::Args),
-    /// Make this machine a node of a server's cluster, and run its kubelet and proxy
-    Join(join::Args),
-    /// Stop this machine's pods, and forget its cluster
-    Leave(join::LeaveArgs),
-    /// Print a token with which machines can join
-    Token(server::TokenArgs),
-    /// Save all of a running cluster's objects to a file
-    Backup(backup::BackupArgs),
-    /// Replace all of a running cluster's objects with those of a backup
-    Restore(backup::RestoreArgs),
-    /// Succeed if a service, kubelet or proxy is serving
-    Health(health::Args),
-    /// Make the certificates and kubeconfig of a compose cluster
-    Bootstrap(bootstrap::Args),
-    #[command(flatten)]
-    Client(muster_client::Command),
-    /// Service: keep the cluster's objects
-    Store(muster_store::Args),
-    /// Service: serve the Kubernetes API
-    Gateway(muster_gateway::Args),
-    /// Service: admit and probe the nodes, renew certificates, and evict the pods of dead ones
-    NodeController(muster_node_controller::Args),
-    /// Service: keep each ReplicationController at its number of pods
-    ReplicationController(muster_replication_controller::Args),
-    /// Service: collect garbage, empty deleted namespaces and expire events
-    Controllers(muster_controllers::Args),
-    /// Service: place pods on nodes
-    Scheduler(muster_scheduler::Args),
-    /// Service: report this machine's facts and run its pods
-    Kubelet(muster_kubelet::Args),
-    /// Service: program this machine's Service rules and pod routes, and answer its pods' DNS
-    Proxy(muster_proxy::Args),
-    /// Service: play many nodes that run nothing, for scale tests
-    SimulatedNodes(muster_kubelet::SimulatedArgs),
-    #[command(flatten)]
-    Builtin(muster_kubelet::Builtin),
-}
-
 fn main() -> ExitCode {
-    let command = Cli::command();
-    let words = spelling::with_hyphens(&command, std::env::args_os());
-    let matches = command.get_matches_from(words);
-    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    match run(cli, matches.subcommand_name().unwrap_or_default()) {
+    match cli::parse().and_then(run) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<Unhealthy>() => Unhealthy::EXIT_CODE.into(),
         Err(error) => {
-            let _ = writeln!(std::io::stderr(), "{}{error:#}", supervisor::ERROR_PREFIX);
+            let _ =
+                writeln!(std::io::stderr(), "{}{}", supervisor::ERROR_PREFIX, printable_lines(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }
 }
 
-fn run(cli: Cli, name: &str) -> Result<()> {
+fn run(Invocation { cli, name, output }: Invocation) -> Result<()> {
+    console::set_output(output);
     if let Some(parent) = cli.supervisor {
         supervisor::follow_supervisor(parent, if cli.stop_pods_with_supervisor { Pods::Stop } else { Pods::Stay })?;
     }
-    let logging = cli.logging;
+    let (name, logging) = (&*name, if output.is_json() { cli.logging.as_json() } else { cli.logging });
     match cli.command {
         Command::Builtin(builtin) => muster_kubelet::run_builtin(builtin),
         Command::Client(command) => block_on(muster_client::run(command)),
@@ -112,6 +53,9 @@ fn run(cli: Cli, name: &str) -> Result<()> {
         Command::Token(args) => server::print_token(args),
         Command::Backup(args) => block_on(backup::backup(args)),
         Command::Restore(args) => block_on(backup::restore(args)),
+        Command::Doctor(args) => block_on(doctor::run(args)),
+        Command::Completions(args) => cli::generate::completions(args),
+        Command::Man(args) => cli::generate::man(args),
         Command::Health(args) => block_on(health::run(args)),
         Command::Store(args) => serve(name, logging, muster_store::run(args)),
         Command::Gateway(args) => serve(name, logging, muster_gateway::run(args)),
@@ -143,14 +87,4 @@ fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     // Waiting for a blocked read, such as of standard input, could take for ever.
     runtime.shutdown_background();
     result
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::CommandFactory;
-
-    #[test]
-    fn no_two_flags_clash() {
-        super::Cli::command().debug_assert();
-    }
 }

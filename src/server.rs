@@ -1,32 +1,37 @@
 //! `muster server`: a control plane that other machines join.
 
 use std::collections::BTreeSet;
-use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use muster_node_controller::join_token;
 use muster_rpc::credentials::CA_FILE;
 use muster_rpc::files::DirectoryLock;
 use muster_telemetry::Logging;
+use serde_json::json;
 
-use crate::console::{quoted, say};
-use crate::control_plane::{ControlPlane, ControlPlaneFlags, Places, ca_dir};
+use crate::console::{answer, quoted, say};
+use crate::control_plane::{ANY_LOOPBACK_PORT, ControlPlane, ControlPlaneFlags, Places, ca_dir};
 use crate::join::{self, Applicant, NodeFlags};
 use crate::machine;
 use crate::supervisor::{Home, Pods, Stop, Supervisor};
 
 pub const DEFAULT_DATA_DIR: &str = "/var/lib/muster/server";
+/// Each flag with its default, in the order of [`Args`].
+pub const PORTS: [(&str, u16); 5] = [
+    ("--port", 6443),
+    ("--join-port", join::DEFAULT_PORT),
+    ("--store-port", 6445),
+    ("--node-controller-port", 6446),
+    ("--replication-controller-port", 6447),
+];
 const TOKEN_TTL: Duration = Duration::from_hours(24);
 /// For the join of the server's own node, which waits only for an election.
 const OWN_JOIN_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "A port of 0 is a free one. SIGTERM leaves this machine's pods running, and SIGUSR1 stops them."
-)]
 #[command(group = clap::ArgGroup::new("of_node").multiple(true).requires("node").args(
     ["name", "node_ip", "runtime", "image_archive", "image_dir", "registry_mirror", "kubelet_port", "proxy_port"]
 ))]
@@ -41,20 +46,23 @@ pub struct Args {
     #[arg(long, value_name = "IP")]
     bind_address: Option<Ipv4Addr>,
     /// Port of the Kubernetes API
-    #[arg(long, value_name = "N", default_value_t = 6443)]
+    #[arg(long, value_name = "N", default_value_t = PORTS[0].1)]
     port: u16,
     /// Port at which machines join
     #[arg(long, value_name = "N", default_value_t = join::DEFAULT_PORT)]
     join_port: u16,
     /// Port of the store
-    #[arg(long, value_name = "N", default_value_t = 6445)]
+    #[arg(long, value_name = "N", default_value_t = PORTS[2].1)]
     store_port: u16,
     /// Port of the node controller, at which nodes renew their certificates
-    #[arg(long, value_name = "N", default_value_t = 6446)]
+    #[arg(long, value_name = "N", default_value_t = PORTS[3].1)]
     node_controller_port: u16,
     /// Port of the replication controller
-    #[arg(long, value_name = "N", default_value_t = 6447)]
+    #[arg(long, value_name = "N", default_value_t = PORTS[4].1)]
     replication_controller_port: u16,
+    /// With --servers: port of the scheduler, which the other servers ask why a pod waits
+    #[arg(long, value_name = "N", default_value_t = 0, requires = "servers")]
+    scheduler_port: u16,
     /// Advertised addresses of all the cluster's servers, which share --etcd, their ports and the folder pki/ca
     #[arg(long, value_name = "IP", value_delimiter = ',', requires = "etcd")]
     servers: Vec<Ipv4Addr>,
@@ -115,6 +123,7 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
         store: at(args.store_port),
         node_controller: at(args.node_controller_port),
         replication_controller: at(args.replication_controller_port),
+        scheduler: if peers.is_empty() { ANY_LOOPBACK_PORT } else { at(args.scheduler_port) },
         joining: Some((at(args.join_port), advertised.into())),
         peers,
     };
@@ -149,14 +158,19 @@ fn announce(args: &Args, plane: &ControlPlane, token: &str) {
     let join_urls = plane.join_addresses().join(",https://");
     let elsewhere = args.data_dir != Path::new(DEFAULT_DATA_DIR);
     let place = if elsewhere { format!(" --data-dir {}", quoted(&args.data_dir)) } else { String::new() };
+    let facts = json!({
+        "url": plane.api_url(), "kubeconfig": plane.kubeconfig().to_string_lossy(),
+        "join": format!("https://{join_urls}"), "token": (!args.hide_token).then_some(token),
+    });
     let token = if args.hide_token { "TOKEN" } else { token };
-    say(&format!(
+    let message = format!(
         "Muster serves the Kubernetes API at {}. Try:\n  kubectl --kubeconfig {} get nodes\n\n\
          To add a machine, run this on it as root:\n  muster join https://{join_urls} --token {token}\n\n\
          A token lasts a day. `muster token{place}` makes one.",
         plane.api_url(),
         quoted(&plane.kubeconfig()),
-    ));
+    );
+    say("started", &message, facts);
 }
 
 #[derive(Debug, clap::Args)]
@@ -175,5 +189,5 @@ pub struct TokenArgs {
 /// `muster token`
 pub fn print_token(args: TokenArgs) -> Result<()> {
     let token = join_token(&args.ca_dir.unwrap_or_else(|| ca_dir(&args.data_dir)), *args.ttl)?;
-    writeln!(std::io::stdout(), "{token}").context("cannot print the token")
+    answer(&token, json!({"token": token, "ttlSeconds": args.ttl.as_secs()}))
 }

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use muster_client::output::progress;
 use muster_proto::v1::{BackupSummary, RestoreRequest};
 use muster_rpc::status::from_status;
 use tokio::fs::File;
@@ -19,7 +20,6 @@ const MAX_ANSWER_BYTES: u64 = 100;
 type Input = Box<dyn AsyncRead + Unpin>;
 
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Objects that the backup does not hold are removed, and such pods are stopped.")]
 pub struct RestoreArgs {
     /// A file from `muster backup`, or - for standard input
     file: PathBuf,
@@ -40,7 +40,8 @@ pub async fn restore(RestoreArgs { file, yes, check, target }: RestoreArgs) -> R
     let unusable = || format!("cannot restore from {source}");
     let verify = async || open(&file).await?.verify().await;
     if check {
-        tell(&format!("The backup is whole, and holds {}.", contents(verify().await.with_context(unusable)?)));
+        let summary = verify().await.with_context(unusable)?;
+        tell("checked", &format!("The backup is whole, and holds {}.", contents(summary)), summary, true);
         return Ok(());
     }
     // What can be read twice is refused before the store hears of it.
@@ -60,7 +61,8 @@ pub async fn restore(RestoreArgs { file, yes, check, target }: RestoreArgs) -> R
             if error.is_transient() { "may or may not have happened, and can be repeated" } else { "was refused" };
         anyhow!("the restore to {} {outcome}: {}", target.name, error.message)
     })?;
-    tell(&format!("Restored {} to {}, which is now at version {version}.", contents(summary), target.name));
+    let line = format!("Restored {} to {}, which is now at version {version}.", contents(summary), target.name);
+    tell("restored", &line, BackupSummary { version, ..summary }, true);
     Ok(())
 }
 
@@ -83,8 +85,11 @@ async fn confirm(target: &Target, summary: BackupSummary) -> Result<()> {
 async fn send(target: &mut Target, mut reader: Reader<Input>) -> Result<Result<u64, tonic::Status>> {
     let (requests, mut queue) = mpsc::channel(1);
     let mut summary = Some(reader.summary());
+    let bar = &progress("Restoring", reader.summary().objects);
+    bar.enable_steady_tick(std::time::Duration::from_secs(1));
     let feed = async move {
         while let Some(objects) = reader.part().await? {
+            bar.inc(objects.len() as u64);
             // If the store has stopped listening, the call says why.
             let _ = requests.send(RestoreRequest { summary: summary.take(), objects }).await;
         }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use muster_client::output::progress;
 use muster_proto::v1::{BackupRequest, BackupSummary};
 use muster_rpc::files::sync_parent;
 use tokio::fs::File;
@@ -19,7 +20,6 @@ use super::{contents, failure, is_standard_stream, tell};
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, clap::Args)]
-#[command(after_help = "The file holds every object, but not the cluster's certificate authority: save pki/ca too.")]
 pub struct BackupArgs {
     /// The file to write, or - for standard output
     file: PathBuf,
@@ -38,7 +38,13 @@ pub async fn backup(BackupArgs { file, target }: BackupArgs) -> Result<()> {
         _ = terminate.recv() => bail!("the backup was interrupted"),
     };
     let summary = saved.with_context(|| format!("cannot back up {} to {place}", target.name))?;
-    tell(&format!("Saved {} to {place}.", contents(summary)));
+    // A pipe or a device may be standard output under another name.
+    tell(
+        "saved",
+        &format!("Saved {} to {place}.", contents(summary)),
+        summary,
+        !is_standard_stream(&file) && file.is_file(),
+    );
     Ok(())
 }
 
@@ -70,7 +76,9 @@ async fn copy(target: &mut Target, output: impl AsyncWrite + Unpin) -> Result<Ba
     let mut response = next().await?;
     let summary = response.as_ref().and_then(|first| first.summary).context("the store sent no summary")?;
     let mut writer = Writer::start(output, summary).await?;
+    let bar = progress("Saving", summary.objects);
     while let Some(part) = response {
+        bar.inc(part.objects.len() as u64);
         for object in part.objects {
             writer.add(object).await?;
         }

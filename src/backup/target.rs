@@ -1,19 +1,18 @@
 //! Which store a backup command speaks to.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use muster_proto::v1::backup_service_client::BackupServiceClient;
 use muster_rpc::client::patient_channel;
 use muster_rpc::flags::host_and_port;
 use muster_rpc::{Credentials, Service};
-use serde::Deserialize;
 use tonic::transport::Channel;
+
+use crate::supervisor::Roster;
 
 /// Those of `muster up` and `muster server`.
 const USUAL_FOLDERS: [&str; 2] = [crate::up::DEFAULT_DATA_DIR, crate::server::DEFAULT_DATA_DIR];
-const ROSTER: &str = "cluster.json";
 
 #[derive(Debug, clap::Args)]
 pub struct TargetFlags {
@@ -32,23 +31,6 @@ pub struct Target {
     /// For messages.
     pub name: String,
     pub client: BackupServiceClient<Channel>,
-}
-
-#[derive(Deserialize)]
-struct Roster {
-    tls: Tls,
-    processes: Vec<Process>,
-}
-
-#[derive(Deserialize)]
-struct Tls {
-    cert: PathBuf,
-}
-
-#[derive(Deserialize)]
-struct Process {
-    service: String,
-    grpc: Option<String>,
 }
 
 impl TargetFlags {
@@ -70,14 +52,9 @@ impl Target {
     }
 
     fn in_folder(folder: &Path) -> Result<Self> {
-        let file = folder.join(ROSTER);
-        let read = || anyhow::Ok(serde_json::from_slice(&fs::read(&file)?)?);
-        let Roster { tls, processes } = read().with_context(|| format!("cannot read {}", file.display()))?;
-        let stores = processes.into_iter().filter(|process| process.service == Service::Store.name());
-        let addresses: Vec<_> = stores.filter_map(|store| store.grpc).collect();
+        let (addresses, credentials) = Roster::look_up(folder, Service::Store.name())?;
         ensure!(!addresses.is_empty(), "no store is running in {}", folder.display());
-        let credentials = tls.cert.parent().with_context(|| format!("{} names no certificate", file.display()))?;
-        Self::at(format!("the cluster in {}", folder.display()), &addresses, credentials)
+        Self::at(format!("the cluster in {}", folder.display()), &addresses, &credentials)
     }
 
     /// A restore must never land on a guess between two clusters.
@@ -100,9 +77,9 @@ impl Target {
 #[cfg(test)]
 mod tests {
     use muster_rpc::{Authority, Identity};
-    use serde_json::json;
 
     use super::*;
+    use crate::supervisor::roster::Process;
 
     #[tokio::test]
     async fn without_flags_only_a_sole_running_cluster_is_taken() {
@@ -111,11 +88,12 @@ mod tests {
         authority.issue(&Identity::administrator(), &[]).unwrap().save(root.path()).unwrap();
         let [one, two, stopped] =
             [("one", "store"), ("two", "store"), ("stopped", "kubelet")].map(|(name, service)| {
-                let processes = [json!({"service": service, "grpc": "127.0.0.1:1"})];
-                let roster = json!({"tls": {"cert": root.path().join("tls.crt")}, "processes": processes});
-                fs::create_dir(root.path().join(name)).unwrap();
-                fs::write(root.path().join(name).join(ROSTER), roster.to_string()).unwrap();
-                root.path().join(name)
+                let folder = root.path().join(name);
+                std::fs::create_dir(&folder).unwrap();
+                let grpc = "127.0.0.1:1".parse().ok();
+                let process = Process { service: service.into(), name: name.into(), pid: 1, grpc, metrics_port: None };
+                Roster::new(&folder, root.path()).enter(process).unwrap();
+                folder
             });
         let choice = |folders: &[&Path]| Target::only_one_in(folders).map_or_else(|it| it.to_string(), |it| it.name);
         assert_eq!(choice(&[&stopped, &two]), format!("the cluster in {}", two.display()));

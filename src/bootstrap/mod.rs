@@ -15,6 +15,8 @@ use muster_rpc::credentials::Pems;
 use muster_rpc::{Authority, Certificate, Credentials, Identity, Service, files};
 use muster_store::ENCRYPTION_KEY_FILE;
 
+use crate::console;
+
 /// The nodes use it within seconds, and each start makes another.
 const TOKEN_LIFETIME: Duration = Duration::from_secs(15 * 60);
 
@@ -48,7 +50,9 @@ fn machine_name(text: &str) -> Result<String, String> {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    bootstrap(&args, SystemTime::now())
+    bootstrap(&args, SystemTime::now())?;
+    let facts = serde_json::json!({"kubeconfig": args.client_dir.join("kubeconfig").to_string_lossy()});
+    if console::is_json() { console::answer("", facts) } else { Ok(()) }
 }
 
 fn bootstrap(args: &Args, now: SystemTime) -> Result<()> {

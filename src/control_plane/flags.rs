@@ -1,8 +1,10 @@
 //! The flags that `muster up` and `muster server` share.
 
+use std::ops::RangeInclusive;
+
 use muster_node_controller::{RangeFlags, SourceFlags};
 use muster_rpc::authority::LifetimeFlag;
-use muster_store::EtcdFlags;
+use muster_store::{EtcdFlags, parse_ports};
 
 #[derive(Debug, clap::Args)]
 pub struct ControlPlaneFlags {
@@ -24,18 +26,12 @@ pub struct ControlPlaneFlags {
     #[command(flatten)]
     pub ranges: RangeFlags,
     /// Ports that Services may take on every node
-    #[arg(long, value_name = "FIRST-LAST", default_value = "30000-32767", value_parser = port_range)]
-    pub service_node_port_range: String,
+    #[arg(long, value_name = "FIRST-LAST", default_value = "30000-32767", value_parser = parse_ports)]
+    pub service_node_port_range: RangeInclusive<u32>,
     #[command(flatten)]
     pub lifetime: LifetimeFlag,
     #[command(flatten)]
     pub etcd: EtcdFlags,
     #[command(flatten, next_help_heading = "Nodes from a list or a provider")]
     pub sources: SourceFlags,
-}
-
-fn port_range(text: &str) -> Result<String, &'static str> {
-    let ends = text.split_once('-').and_then(|(first, last)| first.parse::<u16>().ok().zip(last.parse::<u16>().ok()));
-    let is_range = ends.is_some_and(|(first, last)| 0 < first && first <= last);
-    if is_range { Ok(text.into()) } else { Err("expected ports such as 30000-32767") }
 }

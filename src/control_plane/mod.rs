@@ -25,6 +25,7 @@ pub struct Places {
     pub store: SocketAddr,
     pub node_controller: SocketAddr,
     pub replication_controller: SocketAddr,
+    pub scheduler: SocketAddr,
     /// The join port, and the address under which other machines know this one.
     pub joining: Option<(SocketAddr, IpAddr)>,
     /// The cluster's other servers, which listen on the same ports.
@@ -61,7 +62,7 @@ impl ControlPlane {
         let mut node_controller = child(Service::NodeController, places.node_controller)?;
         let mut replication = child(Service::ReplicationController, places.replication_controller)?;
         let mut controllers = child(Service::Controllers, ANY_LOOPBACK_PORT)?;
-        let mut scheduler = child(Service::Scheduler, ANY_LOOPBACK_PORT)?;
+        let mut scheduler = child(Service::Scheduler, places.scheduler)?;
         let (store_address, renewal_address) = (public(store.grpc), public(node_controller.grpc));
 
         let listed = |own| on_every_server(own, &places.peers).join(",");
@@ -69,6 +70,7 @@ impl ControlPlane {
         configure_store(&mut store, home, flags);
         if !places.peers.is_empty() {
             store.flag("--advertise-address", store_address.to_string());
+            scheduler.flag("--advertise-address", public(scheduler.grpc).to_string());
         }
         gateway.also_listen("--https-listen", api_port)?;
         configure_node_controller(&mut node_controller, home, flags);
@@ -208,7 +210,8 @@ fn configure_store(store: &mut Child, home: &Home, flags: &ControlPlaneFlags) {
     }
     store.flag("--service-cluster-ip-range", flags.ranges.service_cluster_ip_range.to_string());
     store.flag("--pod-eviction-timeout", flags.pod_eviction_timeout.to_string());
-    store.flag("--service-node-port-range", &flags.service_node_port_range);
+    let ports = &flags.service_node_port_range;
+    store.flag("--service-node-port-range", format!("{}-{}", ports.start(), ports.end()));
 }
 
 fn configure_node_controller(controller: &mut Child, home: &Home, flags: &ControlPlaneFlags) {

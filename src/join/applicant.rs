@@ -14,6 +14,7 @@ use muster_rpc::authority::NewKey;
 use muster_rpc::status::from_status;
 use muster_rpc::token::Token;
 use muster_rpc::{Credentials, Identity, files, joining};
+use serde_json::json;
 
 use super::leave::withdraw;
 use super::membership::{Membership, claim, credential_dirs};
@@ -22,6 +23,9 @@ use crate::console::{say, warn};
 use crate::machine;
 use crate::node::{self, ImageFlags, Runtime, Uplink};
 use crate::supervisor::{Home, KUBELET, PROXY, Supervisor, listen, wait_for_release};
+
+pub const KUBELET_PORT: u16 = 10250;
+pub const PROXY_PORT: u16 = 10249;
 
 #[derive(Debug, clap::Args)]
 pub struct NodeFlags {
@@ -37,10 +41,10 @@ pub struct NodeFlags {
     #[command(flatten)]
     images: ImageFlags,
     /// Port of the kubelet, or 0 for a free one
-    #[arg(long, value_name = "N", default_value_t = 10250)]
+    #[arg(long, value_name = "N", default_value_t = KUBELET_PORT)]
     kubelet_port: u16,
     /// Port of the proxy's health check, or 0 for a free one
-    #[arg(long, value_name = "N", default_value_t = 10249)]
+    #[arg(long, value_name = "N", default_value_t = PROXY_PORT)]
     proxy_port: u16,
 }
 
@@ -166,7 +170,8 @@ impl<'a> Applicant<'a> {
         let pair = pair.map(Arc::new);
         supervisor.start(&pair)?;
         supervisor.until_healthy(&pair, &folders[0]).await?;
-        say(&format!("This machine is the node {name}, at {}. {}", self.address, self.runtime.describe()));
+        let line = format!("This machine is the node {name}, at {}. {}", self.address, self.runtime.describe());
+        say("joined", &line, json!({"name": name, "address": self.address}));
         Ok(())
     }
 }

@@ -12,6 +12,7 @@ use muster_rpc::joining;
 use muster_rpc::status::from_status;
 use muster_rpc::token::Token;
 use rustix::process::{Pid, kill_process};
+use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::DEFAULT_DATA_DIR;
@@ -44,10 +45,9 @@ pub async fn leave(LeaveArgs { data_dir }: LeaveArgs) -> Result<()> {
     }
     let _lock = DirectoryLock::take(&data_dir)?;
     Membership::forget(&data_dir)?;
-    say(&format!(
-        "This machine has left. To free its name and its pod range:\n  kubectl delete node {}",
-        membership.name
-    ));
+    let Membership { name, .. } = membership;
+    let line = format!("This machine has left. To free its name and its pod range:\n  kubectl delete node {name}");
+    say("left", &line, json!({"name": name}));
     Ok(())
 }
 

@@ -17,7 +17,7 @@ use muster_rpc::files::DirectoryLock;
 use muster_rpc::token::Token;
 use muster_telemetry::Logging;
 
-pub use self::applicant::{Applicant, NodeFlags};
+pub use self::applicant::{Applicant, KUBELET_PORT, NodeFlags, PROXY_PORT};
 use self::leave::withdraw;
 pub use self::leave::{LeaveArgs, leave};
 use self::membership::{Membership, credential_dirs};
@@ -27,13 +27,12 @@ use crate::machine;
 use crate::supervisor::{Home, Pods, Roster, Stop, Supervisor};
 
 pub const DEFAULT_PORT: u16 = 6444;
-const DEFAULT_DATA_DIR: &str = "/var/lib/muster/node";
+pub const DEFAULT_DATA_DIR: &str = "/var/lib/muster/node";
 /// A member's pods go unsupervised while it waits for the server.
 const MEMBER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// It has no `Debug`, since it holds the token.
 #[derive(clap::Args)]
-#[command(after_help = "SIGTERM leaves the pods running, for the next start to adopt. `muster leave` stops them.")]
 pub struct Args {
     /// The servers' join addresses, as `muster server` prints them. Only the first start needs them
     #[arg(value_name = "URL[,URL...]", value_parser = server_addresses)]
@@ -54,7 +53,7 @@ pub struct Args {
     node: NodeFlags,
 }
 
-fn server_addresses(text: &str) -> Result<String, &'static str> {
+pub fn server_addresses(text: &str) -> Result<String, &'static str> {
     Ok(text.split(',').map(server_address).collect::<Result<Vec<_>, _>>()?.join(","))
 }
 

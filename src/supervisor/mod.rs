@@ -2,7 +2,7 @@
 
 mod child;
 mod logs;
-mod roster;
+pub mod roster;
 mod stop;
 
 use std::path::{Path, PathBuf};
@@ -94,7 +94,7 @@ impl Supervisor {
             failed = operate => (failed, stop.after_failure),
             failed = supervisor.failure() => (Err(failed), stop.after_failure),
             pods = stop.asked => {
-                say("Stopping.");
+                say("stopping", "Stopping.", serde_json::json!({}));
                 (Ok(()), pods)
             }
         };
@@ -161,7 +161,7 @@ impl Shared {
         }
         let pid = process.id().unwrap_or_default();
         report(lock(&self.roster).enter(Process {
-            service: child.service,
+            service: child.service.into(),
             name: child.name.clone(),
             pid,
             grpc: Some(child.grpc),
@@ -176,7 +176,7 @@ impl Shared {
         while let Ok(Some(line)) = lines.next_line().await {
             if let Some(pid) = line.strip_prefix("containerd ").and_then(|pid| pid.parse().ok()) {
                 report(lock(&self.roster).enter(Process {
-                    service: "containerd",
+                    service: "containerd".into(),
                     name: name.clone(),
                     pid,
                     grpc: None,

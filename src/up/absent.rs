@@ -7,6 +7,7 @@ use http::Method;
 use muster_client::Api;
 use muster_objects::Reason;
 use muster_objects::well_known::KUBELET_ADDRESS_ANNOTATION;
+use serde_json::json;
 
 use super::Args;
 use crate::console::say;
@@ -21,7 +22,11 @@ pub async fn remove_nodes(api: &Api, args: &Args) -> Result<()> {
             Err(error) if error.reason != Reason::NotFound => {
                 return Err(error).context(format!("cannot delete {name}"));
             }
-            _ => say(&format!("node/{name} is deleted with its pods, since this run has fewer nodes.")),
+            _ => say(
+                "deleted",
+                &format!("node/{name} is deleted with its pods, since this run has fewer nodes."),
+                json!({"kind": "node", "name": name}),
+            ),
         }
     }
     Ok(())

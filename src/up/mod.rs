@@ -33,6 +33,7 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
         store: ANY_LOOPBACK_PORT,
         node_controller: ANY_LOOPBACK_PORT,
         replication_controller: ANY_LOOPBACK_PORT,
+        scheduler: ANY_LOOPBACK_PORT,
         joining: None,
         peers: Vec::new(),
     };

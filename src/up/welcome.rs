@@ -9,9 +9,10 @@ use anyhow::Result;
 use futures_util::StreamExt;
 use http::Method;
 use muster_client::{Api, Manifest, apply_manifests};
+use muster_objects::json::{is_ready, text};
 use muster_objects::well_known::DEFAULT_NAMESPACE;
 use muster_rpc::credentials::{CA_FILE, CERTIFICATE_FILE, KEY_FILE};
-use serde_json::Value;
+use serde_json::json;
 use tokio::time::{Instant, timeout_at};
 
 use super::Args;
@@ -27,9 +28,10 @@ const MAX_LINES: usize = 10;
 
 pub fn announce(args: &Args, plane: &ControlPlane, runtime: Option<&Runtime>) {
     let (url, dir) = (plane.api_url(), args.data_dir.display());
-    say(&format!("Muster serves the Kubernetes API at {url}, with its files in {dir}."));
+    let facts = json!({"url": url, "kubeconfig": plane.kubeconfig().to_string_lossy()});
+    say("serving", &format!("Muster serves the Kubernetes API at {url}, with its files in {dir}."), facts);
     if let Some(runtime) = runtime {
-        say(&runtime.describe());
+        say("runtime", &runtime.describe(), json!({"containers": matches!(runtime, Runtime::Containers)}));
     }
 }
 
@@ -42,7 +44,7 @@ pub async fn show_progress(api: &Api, args: &Args, manifests: &[Manifest]) -> Re
     }
     let mut applied = Vec::new();
     apply_manifests(api, manifests, &mut applied).await?;
-    say(String::from_utf8_lossy(&applied).trim_end());
+    String::from_utf8_lossy(&applied).lines().for_each(|line| say("applied", line, json!({})));
 
     let deadline = Instant::now() + PATIENCE;
     for (Scalable { root, plural, .. }, namespace, name) in workloads(manifests) {
@@ -67,7 +69,8 @@ async fn show_ready(api: &Api, noun: &str, path: &str, wanted: usize, deadline: 
                 let place = object["spec"]["nodeName"]
                     .as_str()
                     .map(|node| format!(" on {node}, at {}", text(&object["status"]["podIP"])));
-                say(&format!("{noun}/{name} is Ready{} ({}/{wanted})", place.unwrap_or_default(), ready.len()));
+                let line = format!("{noun}/{name} is Ready{} ({}/{wanted})", place.unwrap_or_default(), ready.len());
+                say("ready", &line, json!({"kind": noun, "name": name, "ready": ready.len(), "wanted": wanted}));
             }
         }
         Some(())
@@ -81,7 +84,7 @@ pub fn suggest(args: &Args, first_kubelet: Option<SocketAddr>, manifests: &[Mani
     let muster = quoted(Path::new(&std::env::args_os().next().unwrap_or_else(|| "muster".into())));
     let elsewhere = args.data_dir != Path::new(DEFAULT_DATA_DIR);
     let place = if elsewhere { format!(" --data-dir {}", quoted(&args.data_dir)) } else { String::new() };
-    let mut commands = vec![format!("{muster} get nodes,pods -o wide{place}")];
+    let mut commands = Vec::from(["status", "ui", "get nodes,pods -o wide"].map(|it| format!("{muster} {it}{place}")));
     if let Some((Scalable { short_name, .. }, namespace, name)) = workloads(manifests).next() {
         let scope = if namespace == DEFAULT_NAMESPACE { String::new() } else { format!(" -n {namespace}") };
         commands.push(format!("{muster} scale {short_name} {name} --replicas 5{scope}{place}"));
@@ -93,8 +96,8 @@ pub fn suggest(args: &Args, first_kubelet: Option<SocketAddr>, manifests: &[Mani
         let call = "muster.v1.NodeInfoService/GetNodeInfo";
         commands.push(format!("grpcurl -cacert {ca} -cert {cert} -key {key} \\\n    {kubelet} {call}"));
     }
-    say(&format!("\nIn another terminal, try:\n  {}\n", commands.join("\n  ")));
-    say("Ctrl-C stops the cluster and its pods. Its objects are kept for the next start.");
+    let stopping = "Ctrl-C stops the cluster and its pods. Its objects are kept for the next start.";
+    say("started", &format!("\nIn another terminal, try:\n  {}\n\n{stopping}", commands.join("\n  ")), json!({}));
 }
 
 struct Scalable {
@@ -118,14 +121,4 @@ fn workloads(manifests: &[Manifest]) -> impl Iterator<Item = (&Scalable, &str, &
         let scalable = SCALABLE.iter().find(|each| object["kind"] == each.kind)?;
         Some((scalable, namespace.unwrap_or(DEFAULT_NAMESPACE), text(&object["metadata"]["name"])))
     })
-}
-
-fn is_ready(object: &Value) -> bool {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.any(|each| each["type"] == "Ready" && each["status"] == "True")
-        && object["metadata"]["deletionTimestamp"].is_null()
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }

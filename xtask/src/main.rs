@@ -12,6 +12,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(about, bin_name = "cargo xtask")]
 enum Task {
+    /// Makes a tarball and a Debian package.
+    Dist(xtask::dist::Args),
     /// Builds the images of docker-compose.yml from programs on this machine, with no registry.
     Images(images::Args),
     /// Measures how long writes stop while each control-plane machine in turn is silently lost.
@@ -27,6 +29,7 @@ enum Task {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
+        Task::Dist(args) => xtask::dist::run(&args),
         Task::Images(args) => images::run(&args),
         Task::Outage(args) => outage::run(&args),
         Task::Relay => relay::run(),

@@ -87,7 +87,16 @@ impl Api {
 
     /// The body of a successful `GET`, to be read as it arrives.
     pub(crate) async fn open(&self, path: &str, accept: &str) -> Result<Incoming, ApiError> {
-        self.in_time(async { Ok(self.send(Method::GET, path, accept, None).await?.0.into_body()) }).await
+        Ok(self.open_with_head(path, accept).await?.into_body())
+    }
+
+    pub(crate) async fn open_with_head(&self, path: &str, accept: &str) -> Result<Response<Incoming>, ApiError> {
+        self.in_time(async { Ok(self.send(Method::GET, path, accept, None).await?.0) }).await
+    }
+
+    /// Of every gateway.
+    pub(crate) fn url(&self) -> &str {
+        &self.transport.url
     }
 
     /// Returns only a successful response.

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, bail};
 use http::Method;
 use muster_objects::Reason;
+use muster_objects::well_known::NODES;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
@@ -23,6 +24,7 @@ pub struct Resource {
     singular_name: String,
     short_names: Vec<String>,
     categories: Vec<String>,
+    verbs: Vec<String>,
     #[serde(skip)]
     pub api_version: String,
     #[serde(skip)]
@@ -30,6 +32,22 @@ pub struct Resource {
 }
 
 impl Resource {
+    /// One of Kubernetes' own, which needs no discovery. `resource` is as in `well_known`.
+    pub fn built_in(resource: &str, api_version: &str, kind: &str) -> Self {
+        let plural = resource.split('.').next().unwrap_or_default().into();
+        Self {
+            plural,
+            kind: kind.into(),
+            namespaced: resource != NODES,
+            api_version: api_version.into(),
+            ..Self::default()
+        }
+    }
+
+    pub fn can(&self, verb: &str) -> bool {
+        self.verbs.iter().any(|each| each == verb)
+    }
+
     /// The path of the objects in one namespace, or in all.
     pub fn collection(&self, namespace: Option<&str>) -> String {
         let root = root_path(&self.api_version);
@@ -51,7 +69,7 @@ impl Resource {
         }
     }
 
-    fn group(&self) -> &str {
+    pub fn group(&self) -> &str {
         self.api_version.split_once('/').map_or("", |(group, _)| group)
     }
 
@@ -62,7 +80,7 @@ impl Resource {
     }
 }
 
-fn segment(text: &str) -> String {
+pub fn segment(text: &str) -> String {
     utf8_percent_encode(text, ESCAPED_IN_PATHS).to_string()
 }
 
@@ -101,9 +119,7 @@ impl<'a> Discovery<'a> {
     pub async fn by_word(&mut self, word: &str) -> anyhow::Result<Vec<Resource>> {
         let mut known = self.resources("v1").await?.to_vec();
         if !known.iter().any(|resource| resource.answers_to(word)) {
-            for group in items(&self.api.request(Method::GET, "/apis", None).await?["groups"]) {
-                known.extend_from_slice(self.resources(text(&group["preferredVersion"]["groupVersion"])).await?);
-            }
+            known = self.all().await?;
         }
         if let Some(named) = known.iter().find(|resource| resource.answers_to(word)) {
             return Ok(vec![named.clone()]);
@@ -115,6 +131,15 @@ impl<'a> Discovery<'a> {
             bail!("the server has no resource type {word:?}. It has {}", plurals.join(", "));
         }
         Ok(members)
+    }
+
+    /// Each in its preferred version.
+    pub async fn all(&mut self) -> anyhow::Result<Vec<Resource>> {
+        let mut known = self.resources("v1").await?.to_vec();
+        for group in items(&self.api.request(Method::GET, "/apis", None).await?["groups"]) {
+            known.extend_from_slice(self.resources(text(&group["preferredVersion"]["groupVersion"])).await?);
+        }
+        Ok(known)
     }
 
     async fn resources(&mut self, api_version: &str) -> anyhow::Result<&[Resource]> {

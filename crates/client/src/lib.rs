@@ -1,5 +1,5 @@
-//! The commands for people without kubectl. They speak the Kubernetes API over HTTPS, and know kinds only through
-//! discovery and the server's tables.
+//! The commands for people without kubectl. They speak the Kubernetes API over HTTPS, and but for `status` and `why`
+//! know kinds only through discovery and the server's tables.
 
 mod api;
 mod apply;
@@ -7,7 +7,8 @@ mod commands;
 mod discovery;
 mod kubeconfig;
 mod manifest;
-mod output;
+pub mod output;
+mod results;
 mod table;
 mod transport;
 

@@ -1,17 +1,78 @@
-//! Printing text that came from objects or files, so that it cannot steer the terminal.
+//! What every command prints with. Text that came from objects or files cannot steer the terminal.
 
 use std::collections::HashSet;
 use std::fmt::{Display, Write as _};
 use std::io::{self, ErrorKind, Write};
 
+use anstyle::AnsiColor;
+pub use indicatif::ProgressBar;
+use indicatif::ProgressStyle;
+pub(crate) use muster_objects::json::{items, text};
 use serde_json::Value;
 
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
+/// The `-o` of every command but `get`.
+#[derive(Clone, Copy, Debug, Default, clap::Args)]
+pub struct Output {
+    /// What to print
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    output: Format,
 }
 
-pub fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+impl Output {
+    pub fn is_json(self) -> bool {
+        self.output == Format::Json
+    }
+}
+
+/// A command has done its work, and has printed that something is wrong.
+#[derive(Debug)]
+pub struct Unhealthy;
+
+impl Unhealthy {
+    /// 1 is for an error, and 2 for a wrong command line.
+    pub const EXIT_CODE: u8 = 3;
+}
+
+impl Display for Unhealthy {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("something is wrong")
+    }
+}
+
+impl std::error::Error for Unhealthy {}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Tone {
+    Good,
+    Doubtful,
+    Bad,
+}
+
+impl Tone {
+    /// Printable text, in colour if standard output is a terminal and `NO_COLOR` and its relatives allow that.
+    pub fn paint(self, text: impl Display) -> String {
+        let colour = match self {
+            _ if anstream::AutoStream::choice(&io::stdout()) == anstream::ColorChoice::Never => return printable(text),
+            Self::Good => AnsiColor::Green,
+            Self::Doubtful => AnsiColor::Yellow,
+            Self::Bad => AnsiColor::Red,
+        };
+        format!("{0}{1}{0:#}", colour.on_default(), printable(text))
+    }
+}
+
+/// A bar on standard error, drawn only on a terminal and erased when it is dropped.
+pub fn progress(what: &'static str, total: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix:17} [{bar:40}] {pos}/{len} {elapsed}");
+    let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
+    ProgressBar::new(total).with_prefix(what).with_style(style)
 }
 
 /// Control characters, and those that reorder the text around them.
@@ -30,6 +91,12 @@ pub fn printable(text: impl Display) -> String {
         }
     }
     shown
+}
+
+/// As [`printable`], for text of several lines, which may be indented with tabs.
+pub fn printable_lines(text: &str) -> String {
+    let line = |line: &str| Vec::from_iter(line.split('\t').map(printable)).join("\t");
+    Vec::from_iter(text.replace("\r\n", "\n").split('\n').map(line)).join("\n")
 }
 
 /// An error of one line for each fault, all safe to print.
@@ -65,7 +132,12 @@ impl std::error::Error for Faults {}
 
 /// Tells of a change. A reader that has gone is no reason to leave the remaining changes undone.
 pub fn report(out: &mut dyn Write, line: impl Display) -> io::Result<()> {
-    writeln!(out, "{}", printable(line)).or_else(|error| match error.kind() {
+    print(out, &(printable(line) + "\n"))
+}
+
+/// Writes text that is safe already. A reader that has gone changes no exit code.
+pub fn print(out: &mut dyn Write, text: &str) -> io::Result<()> {
+    out.write_all(text.as_bytes()).or_else(|error| match error.kind() {
         ErrorKind::BrokenPipe => Ok(()),
         _ => Err(error),
     })
@@ -80,8 +152,13 @@ pub fn json(value: &Value) -> String {
     escape_in_strings(&format!("{value:#}\n"))
 }
 
+/// JSON on one line, for a stream of them.
+pub fn json_line(value: &Value) -> String {
+    escape_in_strings(&format!("{value}\n"))
+}
+
 /// YAML that kubectl and `muster apply` read back as the same value.
-pub fn yaml(value: &Value) -> anyhow::Result<String> {
+pub(crate) fn yaml(value: &Value) -> anyhow::Result<String> {
     let yaml = serde_saphyr::to_string(value)?;
     // JSON is YAML too, and there every string is quoted, so that anything in it can be escaped.
     Ok(if yaml.contains(|each| steers_terminal(each) && each != '\n' && each != '\t') { json(value) } else { yaml })

@@ -41,3 +41,9 @@ pub use machine::capacity::default_capacity;
 pub use machine::network::default_node_ip;
 pub use runtime::cri::{RegistryMirror, check_cri};
 pub use simulation::{SimulatedArgs, run_simulated};
+
+/// What a node needs of its machine, one thing at a time.
+pub mod host {
+    pub use crate::machine::cgroup::cgroup_version;
+    pub use crate::runtime::cri::{check_cgroups, check_privileges, check_programs, cni_folder, overlay_works};
+}

@@ -22,11 +22,13 @@ use anyhow::Context;
 use muster_control::Store;
 use muster_objects::network::{DEFAULT_CLUSTER_CIDR, Ipv4Net, parse_range};
 use muster_proto::v1::drain_service_server::DrainServiceServer;
+use muster_rpc::flags::host_and_port;
 use muster_rpc::{ServiceFlags, StoreFlags};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::drain::Drainer;
 use crate::proxy::Proxy;
+pub use crate::routes::kernel::{VXLAN_PORT, check_device};
 pub use crate::rules::check_nftables;
 use crate::trouble::Alarm;
 
@@ -96,9 +98,4 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         Some(ended) => ended,
         None => proxy.clean_up().await,
     }
-}
-
-fn host_and_port(text: &str) -> Result<String, &'static str> {
-    let parts = text.rsplit_once(':').filter(|(host, _)| !host.is_empty() && !host.contains('/'));
-    parts.and_then(|(_, port)| port.parse::<u16>().ok()).map(|_| text.into()).ok_or("expected HOST:PORT")
 }

@@ -5,11 +5,10 @@ mod docker;
 mod tree;
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
-use xtask::output;
+use anyhow::{Result, ensure};
+use xtask::{output, release_binary, workspace};
 
 use self::bases::Base;
 
@@ -25,7 +24,6 @@ const TARGETS: &[&str] = &[
     "node",
     "etcd",
 ];
-const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const REPOSITORY: &str = "muster.local";
 
 #[derive(clap::Args)]
@@ -48,7 +46,7 @@ pub fn prepare(binary: Option<PathBuf>) -> Result<PathBuf> {
     // Whatever is missing should show before a build of several minutes.
     docker::check()?;
     bases::check_installed()?;
-    let binary = binary.map_or_else(build_release, Ok)?;
+    let binary = binary.map_or_else(release_binary, Ok)?;
     let version = output(Command::new(std::path::absolute(&binary)?).arg("--version"))?;
     ensure!(version.starts_with("muster "), "{} is not a muster executable", binary.display());
     Ok(binary)
@@ -69,7 +67,7 @@ pub fn build(binary: &Path, tag: &str) -> Result<Vec<String>> {
     let arguments = bases.iter().map(|base| provide(base, tag)).collect::<Result<Vec<_>>>()?;
     let build_one = |target| {
         let image = format!("{REPOSITORY}/{target}:{tag}");
-        docker::build(Path::new(CHECKOUT), target, &image, &arguments).map(|()| image)
+        docker::build(workspace(), target, &image, &arguments).map(|()| image)
     };
     targets.into_iter().map(build_one).collect()
 }
@@ -82,15 +80,6 @@ fn provide(base: &Base, tag: &str) -> Result<String> {
         docker::import(&base.tree, &base.settings, &fingerprint, &image)?;
     }
     Ok(format!("{}_BASE={image}", base.name.to_uppercase()))
-}
-
-fn build_release() -> Result<PathBuf> {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--release", "--package=muster", "--message-format=json-render-diagnostics"]);
-    let messages = output(cargo.current_dir(CHECKOUT).stderr(Stdio::inherit()))?;
-    let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let mut executables = messages.filter_map(|message| message["executable"].as_str().map(PathBuf::from));
-    executables.next_back().context("cargo built no executable")
 }
 
 #[cfg(test)]

@@ -10,7 +10,6 @@ mod table;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, ensure};
 use serde_json::Value;
@@ -34,19 +33,19 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let metadata = cargo_metadata(&root)?;
+    let root = xtask::workspace();
+    let metadata = xtask::output(xtask::cargo().args(["metadata", "--format-version=1"]))?.parse()?;
     let types = json_types::read(&source_of(&metadata, "k8s-openapi")?.join("src/v1_34"))?;
     let messages = messages::read(&source_of(&metadata, "k8s-pb")?.join("src"))?;
     if let Some(binary) = &args.apiserver {
         let bytes = fs::read(binary).with_context(|| format!("cannot read {}", binary.display()))?;
-        publish(&root, GO_FIELDS, &go_binary::describe(&bytes, &types)?, args.check)?;
+        publish(root, GO_FIELDS, &go_binary::describe(&bytes, &types)?, args.check)?;
     }
     if let Some(folder) = &args.openapi {
-        publish(&root, ENUMS, &descriptions::enums(folder)?, args.check)?;
+        publish(root, ENUMS, &descriptions::enums(folder)?, args.check)?;
     }
-    publish(&root, DESCRIPTIONS, &descriptions::render(&types, &read(&root.join(ENUMS))?), args.check)?;
-    publish(&root, TABLE, &table::render(&types, &messages, &read(&root.join(GO_FIELDS))?)?, args.check)
+    publish(root, DESCRIPTIONS, &descriptions::render(&types, &read(&root.join(ENUMS))?), args.check)?;
+    publish(root, TABLE, &table::render(&types, &messages, &read(&root.join(GO_FIELDS))?)?, args.check)
 }
 
 fn publish(root: &Path, file: &str, text: &str, check: bool) -> anyhow::Result<()> {
@@ -56,13 +55,6 @@ fn publish(root: &Path, file: &str, text: &str, check: bool) -> anyhow::Result<(
     }
     ensure!(!check, "{file} is stale: run the same command without --check");
     fs::write(path, text).with_context(|| format!("cannot write {file}"))
-}
-
-fn cargo_metadata(root: &Path) -> anyhow::Result<Value> {
-    let mut cargo = Command::new(env!("CARGO"));
-    let output = cargo.args(["metadata", "--format-version=1"]).current_dir(root).output()?;
-    ensure!(output.status.success(), "`cargo metadata` failed: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(serde_json::from_slice(&output.stdout)?)
 }
 
 fn source_of(metadata: &Value, package: &str) -> anyhow::Result<PathBuf> {

@@ -13,7 +13,8 @@ use serde_json::Value;
 
 use crate::api::{JSON, Reply};
 use crate::discovery::{Discovery, Resource, with_query};
-use crate::output::{Faults, remark, report, text};
+use crate::output::{Faults, Output, progress, remark, text};
+use crate::results::Results;
 use crate::{Api, Manifest};
 
 /// Each attempt loses only to another write within a few milliseconds.
@@ -22,7 +23,8 @@ const MAX_ATTEMPTS: usize = 8;
 /// Creates or updates the objects, and writes a line about each. If the server would refuse any, nothing is written,
 /// except that custom objects and pods are checked only once a definition, account or class beside them is stored.
 pub async fn apply_manifests(api: &Api, manifests: &[Manifest], out: &mut dyn Write) -> anyhow::Result<()> {
-    apply(api, manifests, None, false, out).await.map_err(|error| Faults::from_error(error).into())
+    let work = async |results: &mut Results| apply(api, manifests, None, results).await;
+    Results::of(out, Output::default(), false, work).await.map_err(|error| Faults::from_error(error).into())
 }
 
 /// `namespace` is one that the user insists on.
@@ -30,13 +32,12 @@ pub(crate) async fn apply(
     api: &Api,
     manifests: &[Manifest],
     namespace: Option<&str>,
-    dry_run: bool,
-    out: &mut dyn Write,
+    results: &mut Results<'_>,
 ) -> anyhow::Result<()> {
     let (mut later, first): (Vec<_>, Vec<_>) =
         manifests.iter().cloned().partition(|manifest| order::prerequisite(manifest, manifests).is_some());
-    let changed = apply_together(api, &first, namespace, dry_run, out).await?;
-    if dry_run {
+    let changed = apply_together(api, &first, namespace, results).await?;
+    if results.is_dry_run() {
         later.retain(|manifest| {
             let missing = order::prerequisite(manifest, &changed);
             let why =
@@ -44,7 +45,7 @@ pub(crate) async fn apply(
             why.inspect(|why| remark(format_args!("Warning: {}", manifest.fault("kind", why)))).is_none()
         });
     }
-    apply_together(api, &later, namespace, dry_run, out).await.map(drop)
+    apply_together(api, &later, namespace, results).await.map(drop)
 }
 
 /// Gives the manifests that differ from what the cluster had.
@@ -52,15 +53,14 @@ async fn apply_together(
     api: &Api,
     manifests: &[Manifest],
     namespace: Option<&str>,
-    dry_run: bool,
-    out: &mut dyn Write,
+    results: &mut Results<'_>,
 ) -> anyhow::Result<Vec<Manifest>> {
     let (mut targets, mut changed) = (resolve(api, manifests, namespace).await?, Vec::new());
     check_for_rivals(&targets)?;
     targets.sort_by_key(|target| !target.is_namespace());
     let rehearsed = rehearse(api, &targets).await?;
     for (done, (target, rehearsed)) in targets.iter().zip(rehearsed).enumerate() {
-        let outcome = if dry_run || rehearsed.change == Change::Unchanged {
+        let outcome = if results.is_dry_run() || rehearsed.change == Change::Unchanged {
             rehearsed
         } else {
             target.write(api, false).await.map_err(|error| {
@@ -72,8 +72,7 @@ async fn apply_together(
             let field = warning.split_once(": ").map_or("", |(field, _)| field);
             remark(format_args!("Warning: {}: {warning}", target.manifest.place_of(field)));
         }
-        let (label, suffix) = (target.resource.label(target.manifest.name()), if dry_run { " (dry run)" } else { "" });
-        report(out, format_args!("{label} {}{suffix}", outcome.change.as_str()))?;
+        results.add(&target.resource, target.namespace, target.manifest.name(), outcome.change.as_str())?;
         changed.extend((outcome.change != Change::Unchanged).then(|| target.manifest.clone()));
     }
     Ok(changed)
@@ -129,7 +128,7 @@ fn check_for_rivals(targets: &[Target]) -> anyhow::Result<()> {
 /// What each write would do. Namespaces must come first.
 async fn rehearse(api: &Api, targets: &[Target<'_>]) -> anyhow::Result<Vec<Outcome>> {
     let (mut outcomes, mut faults, mut missing_namespaces) = (Vec::new(), Vec::new(), HashSet::new());
-    for target in targets {
+    for target in progress("Checking", targets.len() as u64).wrap_iter(targets.iter()) {
         let outcome = if missing_namespaces.contains(target.namespace) {
             target.rehearse_elsewhere(api).await
         } else {

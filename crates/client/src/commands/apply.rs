@@ -4,6 +4,8 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use super::{Cluster, DryRun};
+use crate::output::Output;
+use crate::results::Results;
 use crate::{apply, read_manifests};
 
 const EXAMPLES: &str = "\
@@ -23,6 +25,8 @@ pub struct Apply {
     #[command(flatten)]
     dry_run: DryRun,
     #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
     cluster: Cluster,
 }
 
@@ -30,6 +34,8 @@ impl Apply {
     pub(super) async fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
         let manifests = read_manifests(&self.files)?;
         let api = self.cluster.connect()?;
-        apply::apply(&api, &manifests, self.cluster.namespace.as_deref(), self.dry_run.is_on(), out).await
+        let namespace = self.cluster.namespace.as_deref();
+        let work = async |results: &mut Results| apply::apply(&api, &manifests, namespace, results).await;
+        Results::of(out, self.output, self.dry_run.is_on(), work).await
     }
 }

@@ -14,7 +14,8 @@ use super::selection::{self, Listing, Selection};
 use super::{Cluster, DryRun};
 use crate::api::{Events, JSON};
 use crate::discovery::Resource;
-use crate::output::{Faults, items, remark, report, text};
+use crate::output::{Faults, Output, items, progress, remark, text};
+use crate::results::Results;
 use crate::{Api, apply, manifest};
 
 /// After this long without a deletion, the object is read again.
@@ -64,6 +65,8 @@ pub struct Delete {
     #[command(flatten)]
     dry_run: DryRun,
     #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
     cluster: Cluster,
 }
 
@@ -86,6 +89,10 @@ struct Doomed {
 
 impl Delete {
     pub(super) async fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
+        Results::of(out, self.output, self.dry_run.is_on(), async |results| self.delete(results).await).await
+    }
+
+    async fn delete(&self, results: &mut Results<'_>) -> anyhow::Result<()> {
         let api = self.cluster.connect()?;
         let doomed = if self.files.is_empty() { self.named(&api).await? } else { self.in_files(&api).await? };
         if doomed.is_empty() {
@@ -95,7 +102,7 @@ impl Delete {
         for object @ Doomed { resource, namespace, name } in &doomed {
             match api.request(Method::DELETE, &resource.object(namespace, name), Some(&options)).await {
                 Ok(reply) => {
-                    report(out, format_args!("{} deleted{}", resource.label(name), self.dry_run.suffix()))?;
+                    results.add(resource, namespace, name, "deleted")?;
                     lingering.extend(reply["metadata"].get("uid").map(|uid| (object, uid.clone())));
                 }
                 Err(error) if error.reason == Reason::NotFound && (self.ignore_not_found || self.is_bulk()) => {}
@@ -164,7 +171,9 @@ impl Delete {
     async fn wait_for(&self, api: &Api, lingering: &[(&Doomed, Value)]) -> anyhow::Result<()> {
         let mut awaited = String::new();
         let all_gone = async {
-            for (object, uid) in lingering {
+            let bar = progress("Waiting for removal", lingering.len() as u64);
+            bar.enable_steady_tick(Duration::from_secs(1));
+            for (object, uid) in bar.wrap_iter(lingering.iter()) {
                 awaited = object.resource.label(&object.name);
                 object.gone(api, uid).await?;
             }
@@ -172,7 +181,7 @@ impl Delete {
         };
         tokio::time::timeout(self.timeout, all_gone).await.unwrap_or_else(|_| {
             let timeout = humantime::format_duration(self.timeout);
-            Err(anyhow!("{awaited} is still there after {timeout}: a finalizer or a lost node may be holding it"))
+            Err(anyhow!("{awaited} is still there after {timeout}: a finalizer or a lost node may be holding it. `muster why` says which"))
         })
     }
 }

@@ -7,6 +7,9 @@ mod get;
 mod logs;
 mod scale;
 mod selection;
+mod status;
+mod ui;
+mod why;
 
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
@@ -16,7 +19,7 @@ use clap::{Args, Subcommand, ValueEnum};
 use muster_objects::names;
 
 use crate::Api;
-use crate::output::Faults;
+use crate::output::{Faults, Unhealthy};
 
 /// Where `muster up` keeps its data unless it is told otherwise.
 const DEFAULT_DATA_DIR: &str = ".muster";
@@ -33,6 +36,12 @@ pub enum Command {
     Logs(logs::Logs),
     /// Delete objects
     Delete(delete::Delete),
+    /// Show the state of the services, the store, the nodes and the workloads
+    Status(status::Status),
+    /// Explain why a pod waits or restarts, a node is not Ready, a workload is short, or a deletion hangs
+    Why(why::Why),
+    /// Open the status page in a browser
+    Ui(ui::Ui),
     /// Measure how fast a cluster, Muster's or any other, reacts and scales
     Bench(bench::Bench),
 }
@@ -45,11 +54,15 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
         Command::Scale(command) => command.run(out).await,
         Command::Logs(command) => command.run(out).await,
         Command::Delete(command) => command.run(out).await,
+        Command::Status(command) => command.run(out).await,
+        Command::Why(command) => command.run(out).await,
+        Command::Ui(command) => command.run(out).await,
         Command::Bench(command) => command.run(out).await,
     };
     outcome.or_else(|error| match error.downcast_ref().map(io::Error::kind) {
         // The reader, such as `head`, has seen enough.
         Some(ErrorKind::BrokenPipe) => Ok(()),
+        _ if error.is::<Unhealthy>() => Err(error),
         _ => Err(Faults::from_error(error).into()),
     })
 }
@@ -126,9 +139,5 @@ impl DryRun {
     /// The value of a request's `dryRun` parameter.
     fn parameter(&self) -> &'static str {
         if self.is_on() { "All" } else { "" }
-    }
-
-    fn suffix(&self) -> &'static str {
-        if self.is_on() { " (dry run)" } else { "" }
     }
 }

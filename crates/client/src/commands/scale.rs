@@ -9,7 +9,8 @@ use serde_json::json;
 use super::selection::{self, Selection};
 use super::{Cluster, DryRun};
 use crate::discovery::with_query;
-use crate::output::{Faults, report};
+use crate::output::{Faults, Output};
+use crate::results::Results;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -28,11 +29,17 @@ pub struct Scale {
     #[command(flatten)]
     dry_run: DryRun,
     #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
     cluster: Cluster,
 }
 
 impl Scale {
     pub(super) async fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
+        Results::of(out, self.output, self.dry_run.is_on(), async |results| self.scale(results).await).await
+    }
+
+    async fn scale(&self, results: &mut Results<'_>) -> anyhow::Result<()> {
         let api = self.cluster.connect()?;
         let selections = selection::resolve(&api, &self.words).await?;
         for Selection { resource, names } in &selections {
@@ -45,7 +52,7 @@ impl Scale {
                 let path = resource.object(self.cluster.namespace(&api), name) + "/scale";
                 let path = with_query(&path, &[("dryRun", self.dry_run.parameter())]);
                 match api.request(Method::PATCH, &path, Some(&patch)).await {
-                    Ok(_) => report(out, format_args!("{} scaled{}", resource.label(name), self.dry_run.suffix()))?,
+                    Ok(_) => results.add(resource, self.cluster.namespace(&api), name, "scaled")?,
                     Err(error) => faults.push(error.message),
                 }
             }

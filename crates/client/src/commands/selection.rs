@@ -8,8 +8,9 @@ use muster_objects::ApiError;
 use serde_json::Value;
 
 use crate::Api;
+use crate::api::JSON;
 use crate::discovery::{Discovery, Resource, with_query};
-use crate::output::text;
+use crate::output::{items, text};
 
 /// Keeps each reply, and the server's work for it, small.
 const PAGE_SIZE: &str = "500";
@@ -66,14 +67,24 @@ pub struct Listing<'a> {
 impl Listing<'_> {
     /// The pages of the list, or of its table. There is at least one.
     pub async fn pages(&self, accept: &str) -> Result<Vec<Value>, ApiError> {
-        let (mut pages, mut next) = (Vec::new(), String::new());
+        let mut pages = Vec::new();
+        self.each_page(accept, |page| pages.push(page)).await.map(|()| pages)
+    }
+
+    /// Shows `visit` every object, and holds only a page of them at a time.
+    pub async fn each(&self, mut visit: impl FnMut(&Value)) -> Result<(), ApiError> {
+        self.each_page(JSON, |page| items(&page["items"]).iter().for_each(&mut visit)).await
+    }
+
+    async fn each_page(&self, accept: &str, mut take: impl FnMut(Value)) -> Result<(), ApiError> {
+        let mut next = String::new();
         loop {
             let path = self.path(&[("limit", PAGE_SIZE), ("continue", &next)]);
             let page = self.api.exchange(Method::GET, &path, accept, None).await?.body;
             next = text(&page["metadata"]["continue"]).into();
-            pages.push(page);
+            take(page);
             if next.is_empty() {
-                return Ok(pages);
+                return Ok(());
             }
         }
     }

@@ -22,6 +22,11 @@ pub fn limits(root: &Path) -> Limits {
     }
 }
 
+/// Of this process's memory controller. Zero if there is none.
+pub fn cgroup_version() -> u32 {
+    Cgroups::of(Path::new("/"), "self").version()
+}
+
 /// The folders of a process's cgroup and of its ancestors, the nearest first, for each controller.
 pub struct Cgroups {
     cpu: Vec<PathBuf>,

@@ -65,6 +65,20 @@ pub fn machine() -> io::Result<(BTreeMap<String, Link>, Vec<Attachment>)> {
     Ok((links, attachments))
 }
 
+/// Says whether the kernel can make a `bridge`, a `veth` or a `vxlan` device. It tries in a network namespace that ends
+/// with the call, and so changes nothing. It needs root.
+pub fn check_device(kind: &'static str) -> io::Result<()> {
+    let attempt = move || {
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET)?;
+        if kind == "vxlan" {
+            return Kernel::open()?.create_tunnel([2, 0, 0, 0, 0, 1]).map(drop);
+        }
+        let link = Body::new(&[&[0; 16]]).with(IFLA_LINKINFO, Body::default().with(IFLA_INFO_KIND, kind).0);
+        Kernel::open()?.0.request(RTM_NEWLINK, NLM_F_CREATE | NLM_F_EXCL, &link)
+    };
+    std::thread::Builder::new().spawn(attempt)?.join().unwrap_or_else(|_| Err(io::Error::other("the check crashed")))
+}
+
 pub struct Kernel(Socket);
 
 impl Kernel {

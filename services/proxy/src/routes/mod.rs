@@ -1,6 +1,6 @@
 //! Keeps a route to every other node's pods.
 
-mod kernel;
+pub mod kernel;
 mod plan;
 
 use std::net::Ipv4Addr;

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use http::Method;
 use indicatif::ProgressBar;
 use muster_objects::Reason;
@@ -16,6 +18,8 @@ use crate::discovery::with_query;
 use crate::output::{items, text};
 
 const PROBE_PERIOD: Duration = Duration::from_millis(20);
+/// Of each sort, at once.
+const MAX_PROBES: usize = 50;
 
 /// Each probe has a connection of its own, so that it waits for nothing in this process.
 pub async fn run(load: &Load, probes: [Api; 2], rate: u16, length: Duration, bar: &ProgressBar) -> Result<Churn> {
@@ -56,7 +60,8 @@ async fn delete_pods(load: &Load, rate: u16, end: Instant, bar: &ProgressBar) ->
     Ok(deleted)
 }
 
-/// Each request is timed from when it was due, so a stall counts against every request that it holds up.
+/// Requests start on a schedule, and none waits for an earlier one's answer. So a stall counts against every request that
+/// falls into it, as it would with that many clients.
 async fn probe(
     api: &Api,
     method: Method,
@@ -64,16 +69,21 @@ async fn probe(
     body: impl Fn(usize) -> Option<Value>,
     end: Instant,
 ) -> Result<Option<Spread>> {
-    let (mut ticks, mut samples) = (interval(PROBE_PERIOD), Vec::new());
+    let (mut ticks, mut under_way, mut samples) = (interval(PROBE_PERIOD), FuturesUnordered::new(), Vec::new());
+    let timed = async |due: Instant, count| {
+        // A timer's own lateness is not the server's. A wait for a place is.
+        let began = if due.elapsed() > PROBE_PERIOD { due } else { Instant::now() };
+        api.request(method.clone(), path, body(count).as_ref()).await.map(|_| began.elapsed())
+    };
+    let mut is_over = false;
     loop {
-        let free_at = Instant::now();
-        let due = ticks.tick().await;
-        if due >= end {
-            return Ok(Spread::of(samples));
+        tokio::select! {
+            Some(sample) = under_way.next() => samples.push(sample?),
+            due = ticks.tick(), if !is_over && under_way.len() < MAX_PROBES => match due < end {
+                true => under_way.push(timed(due, samples.len() + under_way.len())),
+                false => is_over = true,
+            },
+            else => return Ok(Spread::of(samples)),
         }
-        // A timer's own lateness is not the server's.
-        let began = if due < free_at { due } else { Instant::now() };
-        api.request(method.clone(), path, body(samples.len()).as_ref()).await?;
-        samples.push(began.elapsed());
     }
 }

@@ -8,13 +8,13 @@ use futures_util::StreamExt;
 use futures_util::stream::LocalBoxStream;
 use http::Method;
 use indicatif::ProgressBar;
+use muster_objects::json::{is_ready, text};
 use muster_objects::{ApiError, Reason};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::figures::Spread;
 use crate::Api;
-use crate::output::{items, text};
 
 const REPLICAS_EACH: u32 = 100;
 /// Between two steps, so that each meets a cluster at rest.
@@ -47,8 +47,7 @@ impl Load {
             self.api.request(Method::PATCH, &controller, Some(&json!({"spec": {"replicas": replicas}}))).await?;
             while ready.len() < replicas {
                 let pod = pods.next(began).await?;
-                let is_ready = |condition: &Value| condition["type"] == "Ready" && condition["status"] == "True";
-                if items(&pod["status"]["conditions"]).iter().any(is_ready) {
+                if is_ready(&pod) {
                     ready.insert(text(&pod["metadata"]["uid"]).to_owned());
                 }
             }

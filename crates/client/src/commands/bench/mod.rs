@@ -9,13 +9,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use http::Method;
-use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use self::figures::Figures;
 use self::load::Load;
 use super::Cluster;
-use crate::output::{self, remark, text};
+use crate::output::{self, Output, progress, remark, text};
 
 const EXAMPLES: &str = "\
 It works in a new namespace, which it deletes at the end. The pods are real unless the nodes are simulated.
@@ -50,9 +49,8 @@ pub struct Bench {
     /// Leave the namespace and its pods in place
     #[arg(long)]
     keep: bool,
-    /// Print the figures as JSON
-    #[arg(short, long, value_name = "FORMAT", value_parser = ["json"])]
-    output: Option<String>,
+    #[command(flatten)]
+    output: Output,
     #[command(flatten)]
     cluster: Cluster,
 }
@@ -79,17 +77,18 @@ impl Bench {
             remark(format_args!("Delete the namespace {name} yourself: {error}"));
         }
         let figures = figures?;
-        let shown = if self.output.is_some() { output::json(&json!(figures)) } else { figures.to_string() };
+        let shown = if self.output.is_json() { output::json(&json!(figures)) } else { figures.to_string() };
         Ok(out.write_all(shown.as_bytes())?)
     }
 
     async fn measure(&self, load: &Load) -> Result<Figures> {
         let mut figures = Figures::default();
         if self.steps > 0 {
-            figures.one_more_replica = load.step_up(self.steps, &progress("One more replica", self.steps)).await?;
+            figures.one_more_replica =
+                load.step_up(self.steps, &progress("One more replica", self.steps.into())).await?;
         }
         if self.pods > 0 {
-            let took = load.fill(self.pods, &progress("Pods Ready", self.pods)).await?;
+            let took = load.fill(self.pods, &progress("Pods Ready", self.pods.into())).await?;
             figures.pods_ready_per_second = Some(f64::from(self.pods) / took.as_secs_f64());
         }
         if self.pods > 0 && !self.churn_for.is_zero() {
@@ -99,11 +98,4 @@ impl Bench {
         }
         Ok(figures)
     }
-}
-
-/// Drawn only on a terminal.
-fn progress(what: &'static str, total: impl Into<u64>) -> ProgressBar {
-    let style = ProgressStyle::with_template("{prefix:17} [{bar:40}] {pos}/{len} {elapsed}");
-    let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
-    ProgressBar::new(total.into()).with_prefix(what).with_style(style)
 }

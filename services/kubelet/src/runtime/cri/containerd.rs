@@ -225,7 +225,7 @@ SystemdCgroup = {systemd}
 }
 
 /// Tries a mount, since overlayfs may be missing, or refuse the file system under the data directory.
-fn overlay_works(folder: &Path) -> bool {
+pub fn overlay_works(folder: &Path) -> bool {
     let attempt = || -> Result<()> {
         let parts = ["lower", "upper", "work", "merged"].map(|part| folder.join(part));
         parts.iter().try_for_each(fs::create_dir_all)?;

@@ -13,6 +13,13 @@ const CNI_PLUGINS: [&str; 4] = ["bridge", "host-local", "loopback", "portmap"];
 
 /// Says why real containers cannot run on this machine.
 pub fn check_cri() -> Result<(), String> {
+    check_privileges()
+        .and_then(|()| check_cgroups())
+        .and_then(|()| check_programs())
+        .and_then(|()| cni_folder().map(drop))
+}
+
+pub fn check_privileges() -> Result<(), String> {
     if !rustix::process::geteuid().is_root() {
         return Err("containers need root".into());
     }
@@ -27,12 +34,19 @@ pub fn check_cri() -> Result<(), String> {
     if rustix::fs::access("/proc/sys/net", rustix::fs::Access::EXISTS).is_err() || is_read_only("/proc/sys/net") {
         return Err("the pod network needs a writable /proc/sys".into());
     }
+    Ok(())
+}
+
+pub fn check_cgroups() -> Result<(), String> {
     // Under cgroup v1 the top folder is often read-only while the hierarchies in it are not.
     if is_read_only("/sys/fs/cgroup/devices") && is_read_only("/sys/fs/cgroup") {
         return Err("containers need a writable /sys/fs/cgroup".into());
     }
-    PROGRAMS.into_iter().try_for_each(|name| program(name).map(drop))?;
-    cni_folder().map(drop)
+    Ok(())
+}
+
+pub fn check_programs() -> Result<(), String> {
+    PROGRAMS.into_iter().try_for_each(|name| program(name).map(drop))
 }
 
 fn is_read_only(path: &str) -> bool {

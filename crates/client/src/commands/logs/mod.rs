@@ -1,22 +1,27 @@
 //! `muster logs`.
 
-use std::io::Write;
+mod form;
+
+use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use http::Method;
 use serde_json::Value;
 
+use self::form::{Form, Shaper};
 use super::Cluster;
 use super::selection::{self, Listing, Selection};
 use crate::Api;
 use crate::api::{JSON, next_chunk};
 use crate::discovery::{Discovery, Resource, with_query};
-use crate::output::{items, remark, text};
+use crate::output::{Output, items, remark, text};
 
 const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
 
 const EXAMPLES: &str = "\
+On a terminal, control characters are shown as escapes. A pipe or a file gets the bytes as they are.
+
 Examples:
   muster logs web-x7k2p
   muster logs rc/web --follow --tail 20
@@ -47,6 +52,8 @@ pub struct Logs {
     #[arg(long)]
     timestamps: bool,
     #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
     cluster: Cluster,
 }
 
@@ -56,22 +63,28 @@ impl Logs {
         let pods = Discovery::new(&api).by_kind("v1", "Pod").await?.context("the server has no pods")?;
         let pod = self.find_pod(&api, &pods).await?;
         let flag = |is_on| if is_on { "true" } else { "" };
+        let container = self.container.as_deref().unwrap_or_else(|| default_container(&pod));
         let query = [
-            ("container", self.container.as_deref().unwrap_or_else(|| default_container(&pod))),
+            ("container", container),
             ("follow", flag(self.follow)),
             ("previous", flag(self.previous)),
-            ("timestamps", flag(self.timestamps)),
+            ("timestamps", flag(self.timestamps || self.output.is_json())),
             ("tailLines", &if self.tail < 0 { String::new() } else { self.tail.to_string() }),
             ("sinceSeconds", &self.since.map(|since| since.as_secs().max(1).to_string()).unwrap_or_default()),
         ];
         let path = pods.object(self.cluster.namespace(&api), text(&pod["metadata"]["name"])) + "/log";
         let mut body = api.open(&with_query(&path, &query), "application/json, */*").await?;
+        let mut shaper = Shaper::new(match self.output.is_json() {
+            true => Form::Json { pod: text(&pod["metadata"]["name"]), container },
+            false if std::io::stdout().is_terminal() => Form::Printable,
+            false => Form::Raw,
+        });
         loop {
             // A container that is being followed may be quiet for as long as it likes.
             let chunk =
                 if self.follow { next_chunk(&mut body).await } else { api.in_time(next_chunk(&mut body)).await };
-            let Some(chunk) = chunk? else { return Ok(()) };
-            out.write_all(&chunk)?;
+            let Some(chunk) = chunk? else { return Ok(out.write_all(&shaper.finish())?) };
+            out.write_all(&shaper.push(&chunk))?;
             out.flush()?;
         }
     }

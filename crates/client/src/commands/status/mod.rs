@@ -1,0 +1,185 @@
+//! `muster status`.
+
+mod screen;
+
+use std::io::Write;
+
+use http::Method;
+use muster_objects::summary::{self, NodeState, WORKLOAD_KINDS};
+use muster_objects::well_known::NODES;
+use muster_objects::{ApiError, Reason};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::Cluster;
+use super::selection::Listing;
+use crate::Api;
+use crate::discovery::Resource;
+use crate::output::{self, Output, Unhealthy, text};
+
+const EXAMPLES: &str = "\
+It looks at the workloads of every namespace, unless -n names one. What you may not see is left out of the verdict.
+
+Exit code: 0 if all is well, 3 if something is not, and 1 if the cluster cannot be asked.
+
+Examples:
+  muster status
+  muster status -n shop -o json";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Status {
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    cluster: Cluster,
+}
+
+/// A part that could not be read is null, and has an entry in `unseen`.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Report {
+    healthy: bool,
+    server: String,
+    version: String,
+    control_plane: Option<ControlPlane>,
+    nodes: Option<Vec<Node>>,
+    workloads: Option<Vec<Workload>>,
+    unseen: Vec<Unseen>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct ControlPlane {
+    store: Store,
+    roles: Vec<Role>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Store {
+    backend: String,
+    backend_failure: String,
+    version: u64,
+    objects: u64,
+    writer: String,
+    peers: Vec<Peer>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Peer {
+    address: String,
+    following: bool,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Role {
+    service: String,
+    leader: Option<String>,
+    leader_silent: bool,
+    standbys: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Node {
+    name: String,
+    state: NodeState,
+    cordoned: bool,
+    message: String,
+}
+
+#[derive(Serialize)]
+struct Workload {
+    kind: &'static str,
+    namespace: String,
+    name: String,
+    wanted: i64,
+    ready: i64,
+    short: bool,
+}
+
+#[derive(Serialize)]
+struct Unseen {
+    what: &'static str,
+    forbidden: bool,
+    why: String,
+}
+
+impl Status {
+    pub(super) async fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
+        let api = self.cluster.connect()?;
+        // The gateway answers this by itself, so a failure here is not the cluster's state but our link to it.
+        let version = text(&api.request(Method::GET, "/version", None).await?["gitVersion"]).to_owned();
+        let (control_plane, nodes, workloads) =
+            tokio::join!(control_plane(&api), nodes(&api), workloads(&api, self.cluster.namespace.as_deref()));
+        let mut report = Report { server: api.url().into(), version, ..Report::default() };
+        report.control_plane = report.seen("the services and the store", control_plane);
+        report.nodes = report.seen("the nodes", nodes);
+        for (resource, found) in workloads {
+            let found = report.seen(resource, found);
+            found.into_iter().for_each(|found| report.workloads.get_or_insert_default().extend(found));
+        }
+        if report.unseen.len() == 2 + WORKLOAD_KINDS.len() && report.unseen.iter().all(|unseen| unseen.forbidden) {
+            anyhow::bail!("you may see nothing of the whole cluster: name a namespace of yours with -n");
+        }
+        report.healthy = report.is_healthy();
+        output::print(out, &if self.output.is_json() { output::json(&json!(report)) } else { screen::draw(&report) })?;
+        if report.healthy { Ok(()) } else { Err(Unhealthy.into()) }
+    }
+}
+
+impl Report {
+    fn seen<T>(&mut self, what: &'static str, part: Result<T, ApiError>) -> Option<T> {
+        let unseen =
+            |error: ApiError| Unseen { what, forbidden: error.reason == Reason::Forbidden, why: error.message };
+        part.map_err(|error| self.unseen.push(unseen(error))).ok()
+    }
+
+    fn is_healthy(&self) -> bool {
+        let is_sound = |ControlPlane { store, roles }: &ControlPlane| {
+            store.backend_failure.is_empty()
+                && store.peers.iter().all(|peer| peer.following)
+                && roles.iter().all(|role| role.leader.is_some() && !role.leader_silent)
+        };
+        self.control_plane.iter().all(is_sound)
+            && self.nodes.iter().flatten().all(|node| node.state == NodeState::Ready)
+            && self.workloads.iter().flatten().all(|workload| !workload.short)
+            && self.unseen.iter().all(|unseen| unseen.forbidden)
+    }
+}
+
+async fn control_plane(api: &Api) -> Result<ControlPlane, ApiError> {
+    serde_json::from_value(api.request(Method::GET, "/muster/v1/controlplane", None).await?).map_err(ApiError::internal)
+}
+
+async fn nodes(api: &Api) -> Result<Vec<Node>, ApiError> {
+    let read = |node: &Value| {
+        let summary::Node { state, message, cordoned, .. } = summary::Node::of(node);
+        Some(Node { name: text(&node["metadata"]["name"]).into(), state, cordoned, message })
+    };
+    collect(api, &Resource::built_in(NODES, "v1", "Node"), None, read).await
+}
+
+/// By resource.
+async fn workloads(api: &Api, namespace: Option<&str>) -> Vec<(&'static str, Result<Vec<Workload>, ApiError>)> {
+    let of_kind = async |(resource, api_version, kind)| {
+        let read = |workload: &Value| {
+            let summary::Workload { wanted, ready, is_short, part_of, .. } = summary::Workload::of(kind, workload);
+            let [namespace, name] = ["namespace", "name"].map(|field| text(&workload["metadata"][field]).into());
+            part_of.is_empty().then_some(Workload { kind, namespace, name, wanted, ready, short: is_short })
+        };
+        (resource, collect(api, &Resource::built_in(resource, api_version, kind), namespace, read).await)
+    };
+    futures_util::future::join_all(WORKLOAD_KINDS.map(of_kind)).await
+}
+
+async fn collect<T>(
+    api: &Api,
+    resource: &Resource,
+    namespace: Option<&str>,
+    read: impl Fn(&Value) -> Option<T>,
+) -> Result<Vec<T>, ApiError> {
+    let mut found = Vec::new();
+    Listing { api, resource, namespace, labels: "", fields: "" }.each(|object| found.extend(read(object))).await?;
+    Ok(found)
+}
