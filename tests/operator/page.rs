@@ -7,6 +7,9 @@ use http_body_util::{BodyExt, Empty};
 use hyper::body::Bytes;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
+use muster_control::writes;
+use muster_objects::well_known::NODES;
+use muster_rpc::Identity;
 use muster_testkit::objects::{pod, replication_controller};
 use muster_testkit::{Cluster, Signal, eventually, isolated, signal};
 use serde_json::json;
@@ -157,27 +160,30 @@ async fn a_viewer_signs_in_on_a_phone_and_sees_only_their_own_as_text() {
 
 #[tokio::test]
 #[ignore = "needs root and chromedriver"]
-async fn among_a_thousand_nodes_the_keyboard_finds_the_one_that_is_wrong() {
-    isolated("page::among_a_thousand_nodes_the_keyboard_finds_the_one_that_is_wrong", async {
-        let cluster = support::cluster().simulated(999).start().await;
-        cluster.create("/api/v1/nodes", &json!({"metadata": {"name": "without-a-kubelet"}})).await;
+async fn of_a_thousand_nodes_the_unwell_come_first_and_the_keyboard_reaches_any() {
+    isolated("page::of_a_thousand_nodes_the_unwell_come_first_and_the_keyboard_reaches_any", async {
+        let cluster = support::cluster().simulated(3).start().await;
+        // A thousand kubelets would take both cores of a debug build.
+        let node =
+            |number| writes::create(NODES, "", &json!({"metadata": {"name": format!("without-kubelet-{number}")}}));
+        cluster.store(&Identity::administrator()).write(&Vec::from_iter((1..=997).map(node))).await;
         let browser = Browser::desktop().await;
         let (_ui, link) = muster_ui(&cluster, "");
         browser.client.goto(&link).await.unwrap();
-        browser.shows("#nodes", &["999 of 1000 Ready", "Show more (976 left)"]).await;
+        browser.shows("#nodes", &["3 of 1000 Ready", "Show more (976 left)"]).await;
         browser.photograph("thousand").await;
-        assert!(browser.text("#nodes li:first-child").await.starts_with("without-a-kubelet"));
+        assert!(browser.text("#nodes li:first-child").await.starts_with("without-kubelet-1\n"));
 
         // Past the namespace, its button, signing out, and the search.
         browser.press(&TAB.repeat(4)).await;
-        browser.press(&format!("sim-742{TAB}{ENTER}")).await;
-        browser.shows("dialog", &["sim-742", "kubernetes.io/hostname=sim-742"]).await;
+        browser.press(&format!("sim-2{TAB}{ENTER}")).await;
+        browser.shows("dialog", &["sim-2", "kubernetes.io/hostname=sim-2"]).await;
         let mut placed = pod("late");
-        placed["spec"]["nodeName"] = "sim-742".into();
+        placed["spec"]["nodeName"] = "sim-2".into();
         cluster.create("pods", &placed).await;
         browser.shows("dialog", &["default/late: Ready"]).await;
         browser.press(ESCAPE).await;
-        assert_eq!(browser.eval("document.activeElement.dataset.node").await, "sim-742");
+        assert_eq!(browser.eval("document.activeElement.dataset.node").await, "sim-2");
     })
     .await;
 }

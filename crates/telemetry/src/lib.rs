@@ -49,6 +49,10 @@ pub struct Logging {
 }
 
 impl Logging {
+    pub fn as_json(self) -> Self {
+        Self { format: LogFormat::Json, ..self }
+    }
+
     /// The flags that give a child the same settings.
     pub fn flags(self) -> [String; 2] {
         let format = if self.format == LogFormat::Json { "json" } else { "text" };
