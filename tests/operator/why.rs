@@ -30,7 +30,7 @@ async fn a_pending_pod_fits_after_the_change_that_is_suggested() {
     says(
         &cluster,
         "pod/big",
-        &["sim-1: Insufficient cpu (needs 16000m, and 2000m of 32000m is free)", "sim-3: unschedulable", advice],
+        &["sim-1: Insufficient cpu (needs 16000m, and 2000m of 32000m is free)", "sim-3: unschedulable.\n", advice],
     )
     .await;
     let (answer, _) = ask(&cluster, &format!("why pod big --kubeconfig {}", viewer_kubeconfig(&cluster).await));

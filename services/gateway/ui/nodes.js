@@ -19,6 +19,7 @@ legend.append(
     state.replace("Ready spare", "Spare"),
   ]),
 );
+legend.append(el("span", "bars", "Bars show what pods request"));
 
 /** @returns {string} the node whose details are shown, if any */
 export function openNode() {

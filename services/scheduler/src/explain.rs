@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use muster_control::Store;
-use muster_objects::well_known::{DEFAULT_NAMESPACE, PODS};
+use muster_objects::placement::CORDON_TAINT;
+use muster_objects::well_known::{DEFAULT_NAMESPACE, NOT_READY_TAINT, PODS, UNREACHABLE_TAINT};
 use muster_objects::{ApiError, Key, Reason};
 use muster_proto::v1::scheduler_service_server::SchedulerService;
 use muster_proto::v1::{ExplainRequest, ExplainResponse, NodeRefusal, NodeVerdict, Target};
@@ -61,13 +62,13 @@ pub fn explain(outlook: &Outlook) -> ExplainResponse {
     trials.sort_by_key(|trial| &trial.host.name);
     let refusal = |it: Refusal| NodeRefusal { reason: it.reason().into(), detail: it.detail(), remedy: it.remedy() };
     let each = MAX_REFUSALS / trials.len().clamp(1, MAX_NODES);
-    let distance = |trial: &&Trial| trial.refusals().into_iter().map(Refusal::distance).sum::<i128>();
+    let distance = |trial: &&Trial| distinct_refusals(trial).into_iter().map(Refusal::distance).sum::<i128>();
     let nearest = trials.iter().take(MAX_NODES).min_by_key(distance).filter(|trial| !trial.fits());
     let nearest_node = nearest.map(|trial| trial.host.name.to_string()).unwrap_or_default();
     let node = |trial: &Trial| {
         // Its remedies are of use only together.
         let shown = if *trial.host.name == *nearest_node { MAX_NEAREST_REFUSALS.max(each) } else { each };
-        let refusals = trial.refusals().into_iter().take(shown).map(refusal).collect();
+        let refusals = distinct_refusals(trial).into_iter().take(shown).map(refusal).collect();
         NodeVerdict { node: trial.host.name.to_string(), refusals }
     };
     let nodes = trials.iter().take(MAX_NODES).map(node).collect();
@@ -77,4 +78,17 @@ pub fn explain(outlook: &Outlook) -> ExplainResponse {
     };
     let nominated_node = outlook.demand.nominated.as_deref().unwrap_or_default().into();
     ExplainResponse { summary, nodes, nominated_node, nearest_node }
+}
+
+/// Without the taints that only repeat a cordon, or that the node is not Ready.
+fn distinct_refusals<'a>(trial: &Trial<'a>) -> Vec<Refusal<'a>> {
+    let mut all = trial.refusals();
+    let is_cordoned = all.iter().any(|refusal| matches!(refusal, Refusal::Cordoned));
+    let is_down = all.iter().any(|refusal| matches!(refusal, Refusal::NotReady));
+    all.retain(|refusal| match refusal {
+        Refusal::Tainted(taint) if *taint.key == *CORDON_TAINT => !is_cordoned,
+        Refusal::Tainted(taint) if [NOT_READY_TAINT, UNREACHABLE_TAINT].contains(&&*taint.key) => !is_down,
+        _ => true,
+    });
+    all
 }

@@ -3,6 +3,7 @@
 mod screen;
 
 use std::io::Write;
+use std::time::Duration;
 
 use http::Method;
 use muster_objects::summary::{self, NodeState, WORKLOAD_KINDS};
@@ -16,6 +17,10 @@ use super::selection::Listing;
 use crate::Api;
 use crate::discovery::Resource;
 use crate::output::{self, Output, Unhealthy, text};
+
+/// It covers a change of writer, and the wait for a silent leader.
+const STORE_PATIENCE: Duration = Duration::from_secs(8);
+const CONTROL_PLANE: &str = "the services and the store";
 
 const EXAMPLES: &str = "\
 It looks at the workloads of every namespace, unless -n names one. What you may not see is left out of the verdict.
@@ -110,17 +115,17 @@ impl Status {
         let api = self.cluster.connect()?;
         // The gateway answers this by itself, so a failure here is not the cluster's state but our link to it.
         let version = text(&api.request(Method::GET, "/version", None).await?["gitVersion"]).to_owned();
-        let (control_plane, nodes, workloads) =
-            tokio::join!(control_plane(&api), nodes(&api), workloads(&api, self.cluster.namespace.as_deref()));
         let mut report = Report { server: api.url().into(), version, ..Report::default() };
-        report.control_plane = report.seen("the services and the store", control_plane);
-        report.nodes = report.seen("the nodes", nodes);
-        for (resource, found) in workloads {
-            let found = report.seen(resource, found);
-            found.into_iter().for_each(|found| report.workloads.get_or_insert_default().extend(found));
-        }
-        if report.unseen.len() == 2 + WORKLOAD_KINDS.len() && report.unseen.iter().all(|unseen| unseen.forbidden) {
-            anyhow::bail!("you may see nothing of the whole cluster: name a namespace of yours with -n");
+        match tokio::time::timeout(STORE_PATIENCE, control_plane(&api)).await {
+            Ok(control_plane) => {
+                report.control_plane = report.seen(CONTROL_PLANE, control_plane);
+                report.add_objects(&api, self.cluster.namespace.as_deref()).await?;
+            }
+            // Each list would wait as long again.
+            Err(_) => {
+                let why = format!("the store does not answer within {STORE_PATIENCE:?}");
+                report.unseen.push(Unseen { what: CONTROL_PLANE, forbidden: false, why });
+            }
         }
         report.healthy = report.is_healthy();
         output::print(out, &if self.output.is_json() { output::json(&json!(report)) } else { screen::draw(&report) })?;
@@ -129,6 +134,22 @@ impl Status {
 }
 
 impl Report {
+    async fn add_objects(&mut self, api: &Api, namespace: Option<&str>) -> anyhow::Result<()> {
+        let (nodes, workloads) = tokio::join!(nodes(api), workloads(api, namespace));
+        self.nodes = self.seen("the nodes", nodes);
+        for (resource, found) in workloads {
+            if let Some(found) = self.seen(resource, found) {
+                self.workloads.get_or_insert_default().extend(found);
+            }
+        }
+        let is_blind = self.control_plane.is_none() && self.nodes.is_none() && self.workloads.is_none();
+        anyhow::ensure!(
+            !(is_blind && self.unseen.iter().all(|unseen| unseen.forbidden)),
+            "you may see nothing here: name a namespace of yours with -n"
+        );
+        Ok(())
+    }
+
     fn seen<T>(&mut self, what: &'static str, part: Result<T, ApiError>) -> Option<T> {
         let unseen =
             |error: ApiError| Unseen { what, forbidden: error.reason == Reason::Forbidden, why: error.message };

@@ -6,7 +6,7 @@ use super::{ControlPlane, Node, Report, Role, Workload};
 use crate::output::{Tone, printable};
 
 /// Of the nodes, and of the workloads.
-const MAX_ROWS: usize = 6;
+const MAX_ROWS: usize = 5;
 const MAX_NAME_WIDTH: usize = 48;
 const STATE_WIDTH: usize = 11;
 
@@ -47,11 +47,11 @@ pub fn draw(report: &Report) -> String {
 
     let verdict = tone(report.healthy).paint(if report.healthy { "healthy" } else { "degraded" });
     let mut screen =
-        format!("{} is {verdict}.\n", printable(format_args!("Muster {} at {}", report.version, report.server)));
+        format!("{} is {verdict}.\n", printable(format_args!("The cluster at {} ({})", report.server, report.version)));
     let names = sections.iter().flat_map(|(_, rows)| rows).map(|row| row.name.chars().count());
     let width = names.max().unwrap_or(0).min(MAX_NAME_WIDTH);
     for (title, rows) in &sections {
-        screen += &format!("\n{}\n", printable(title));
+        screen += &format!("{}\n", printable(title));
         for Row { name, tone, state, note } in rows {
             let gap = " ".repeat(STATE_WIDTH.saturating_sub(state.len()));
             screen += format!("  {name:width$}  {}{gap} {}", tone.paint(state), printable(note)).trim_end();
@@ -77,7 +77,7 @@ fn closing_words(report: &Report) -> String {
     for object in node.map(|node| format!("node/{}", node.name)).into_iter().chain(workload) {
         lines.push(printable(format_args!("Ask: muster why {object}")));
     }
-    if lines.is_empty() { String::new() } else { format!("\n{}\n", lines.join("\n")) }
+    if lines.is_empty() { String::new() } else { format!("{}\n", lines.join("\n")) }
 }
 
 fn services(ControlPlane { store, roles }: &ControlPlane) -> Vec<Row> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use muster_objects::json::{is_deleting, items, text};
 use muster_objects::pod::{Phase, endpoint_address};
 use muster_objects::summary::{Pod, PodState};
-use muster_objects::well_known::{ENDPOINT_SLICES, SERVICE_NAME_LABEL};
+use muster_objects::well_known::{API_SERVICE, DEFAULT_NAMESPACE, ENDPOINT_SLICES, SERVICE_NAME_LABEL};
 use muster_objects::{ApiError, LabelSelector, Labels};
 use serde::Deserialize;
 use serde_json::Value;
@@ -24,6 +24,11 @@ pub async fn explain(inquiry: Inquiry<'_>, service: &Value) -> Result<Finding, A
         return Ok(Finding::fine("ExternalName", alias));
     }
     let (ready, unserved) = endpoints(inquiry, name, items(&spec["ports"])).await?;
+    if ready == 0 && (inquiry.namespace, name) == (DEFAULT_NAMESPACE, API_SERVICE) {
+        let relayed =
+            "service/kubernetes has no endpoints while the API is on loopback. Each node's proxy relays to it";
+        return Ok(Finding::fine("Relayed", relayed));
+    }
     let finding = match &unserved[..] {
         _ if ready == 0 => Finding::wrong("NoEndpoints", format!("service/{name} has no ready endpoints")),
         [] => return Ok(Finding::fine("Ready", format!("service/{name} has {}", counted(ready, "ready endpoint")))),
