@@ -18,7 +18,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use muster_client::output::{Unhealthy, printable_lines};
+use muster_client::output::{Unhealthy, printable_lines, remark};
 use muster_rpc::{listener, process};
 use muster_telemetry::Logging;
 
@@ -26,18 +26,28 @@ use crate::cli::{Command, Invocation};
 use crate::supervisor::Pods;
 
 fn main() -> ExitCode {
-    match cli::parse().and_then(run) {
+    let mut settings = Vec::new();
+    let ended = cli::parse().and_then(|mut invocation| {
+        settings = std::mem::take(&mut invocation.settings);
+        run(invocation)
+    });
+    match ended {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<Unhealthy>() => Unhealthy::EXIT_CODE.into(),
         Err(error) => {
             let _ =
                 writeln!(std::io::stderr(), "{}{}", supervisor::ERROR_PREFIX, printable_lines(&format!("{error:#}")));
+            // The cause may be a flag that the user does not see.
+            if !settings.is_empty() {
+                let sources = Vec::from_iter(settings.into_iter().map(|(_, source)| source));
+                remark(format_args!("note: these were in effect: {}", sources.join(", ")));
+            }
             ExitCode::FAILURE
         }
     }
 }
 
-fn run(Invocation { cli, name, output }: Invocation) -> Result<()> {
+fn run(Invocation { cli, name, output, .. }: Invocation) -> Result<()> {
     console::set_output(output);
     if let Some(parent) = cli.supervisor {
         supervisor::follow_supervisor(parent, if cli.stop_pods_with_supervisor { Pods::Stop } else { Pods::Stay })?;

@@ -19,14 +19,6 @@ use crate::machine;
 use crate::supervisor::{Home, Pods, Stop, Supervisor};
 
 pub const DEFAULT_DATA_DIR: &str = "/var/lib/muster/server";
-/// Each flag with its default, in the order of [`Args`].
-pub const PORTS: [(&str, u16); 5] = [
-    ("--port", 6443),
-    ("--join-port", join::DEFAULT_PORT),
-    ("--store-port", 6445),
-    ("--node-controller-port", 6446),
-    ("--replication-controller-port", 6447),
-];
 const TOKEN_TTL: Duration = Duration::from_hours(24);
 /// For the join of the server's own node, which waits only for an election.
 const OWN_JOIN_PATIENCE: Duration = Duration::from_secs(60);
@@ -45,21 +37,8 @@ pub struct Args {
     /// Address to listen on, where that is not the advertised one
     #[arg(long, value_name = "IP")]
     bind_address: Option<Ipv4Addr>,
-    /// Port of the Kubernetes API
-    #[arg(long, value_name = "N", default_value_t = PORTS[0].1)]
-    port: u16,
-    /// Port at which machines join
-    #[arg(long, value_name = "N", default_value_t = join::DEFAULT_PORT)]
-    join_port: u16,
-    /// Port of the store
-    #[arg(long, value_name = "N", default_value_t = PORTS[2].1)]
-    store_port: u16,
-    /// Port of the node controller, at which nodes renew their certificates
-    #[arg(long, value_name = "N", default_value_t = PORTS[3].1)]
-    node_controller_port: u16,
-    /// Port of the replication controller
-    #[arg(long, value_name = "N", default_value_t = PORTS[4].1)]
-    replication_controller_port: u16,
+    #[command(flatten)]
+    ports: PortFlags,
     /// With --servers: port of the scheduler, which the other servers ask why a pod waits
     #[arg(long, value_name = "N", default_value_t = 0, requires = "servers")]
     scheduler_port: u16,
@@ -81,6 +60,37 @@ pub struct Args {
     own_node: NodeFlags,
 }
 
+#[derive(Debug, clap::Args)]
+pub struct PortFlags {
+    /// Port of the Kubernetes API
+    #[arg(long, value_name = "N", default_value_t = 6443)]
+    port: u16,
+    /// Port at which machines join
+    #[arg(long, value_name = "N", default_value_t = join::DEFAULT_PORT)]
+    join_port: u16,
+    /// Port of the store
+    #[arg(long, value_name = "N", default_value_t = 6445)]
+    store_port: u16,
+    /// Port of the node controller, at which nodes renew their certificates
+    #[arg(long, value_name = "N", default_value_t = 6446)]
+    node_controller_port: u16,
+    /// Port of the replication controller
+    #[arg(long, value_name = "N", default_value_t = 6447)]
+    replication_controller_port: u16,
+}
+
+impl PortFlags {
+    pub fn by_flag(&self) -> [(&'static str, u16); 5] {
+        [
+            ("--port", self.port),
+            ("--join-port", self.join_port),
+            ("--store-port", self.store_port),
+            ("--node-controller-port", self.node_controller_port),
+            ("--replication-controller-port", self.replication_controller_port),
+        ]
+    }
+}
+
 impl Args {
     /// The other servers, if this one can be among them.
     fn peers(&self, advertised: Ipv4Addr) -> Result<Vec<IpAddr>> {
@@ -88,7 +98,7 @@ impl Args {
             return Ok(Vec::new());
         }
         ensure!(self.servers.contains(&advertised), "--servers does not name this machine's address, {advertised}");
-        let ports = [self.port, self.join_port, self.store_port, self.node_controller_port];
+        let ports = [self.ports.port, self.ports.join_port, self.ports.store_port, self.ports.node_controller_port];
         ensure!(!ports.contains(&0), "--servers: every server needs the same ports, so none can be 0");
         let authority = ca_dir(&self.data_dir);
         // A second authority would make two clusters that distrust each other and fight over one etcd.
@@ -119,12 +129,12 @@ pub async fn run(args: Args, logging: Logging) -> Result<()> {
     let bound = args.bind_address.unwrap_or(advertised);
     let at = |port| SocketAddr::from((bound, port));
     let places = Places {
-        api: at(args.port),
-        store: at(args.store_port),
-        node_controller: at(args.node_controller_port),
-        replication_controller: at(args.replication_controller_port),
+        api: at(args.ports.port),
+        store: at(args.ports.store_port),
+        node_controller: at(args.ports.node_controller_port),
+        replication_controller: at(args.ports.replication_controller_port),
         scheduler: if peers.is_empty() { ANY_LOOPBACK_PORT } else { at(args.scheduler_port) },
-        joining: Some((at(args.join_port), advertised.into())),
+        joining: Some((at(args.ports.join_port), advertised.into())),
         peers,
     };
     let own_address = args.own_node.node_ip.unwrap_or(if bound.is_unspecified() { advertised } else { bound });

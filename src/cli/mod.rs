@@ -108,6 +108,8 @@ pub struct Invocation {
     /// The subcommand's.
     pub name: String,
     pub output: Output,
+    /// Each flag that was not on the command line, with its source.
+    pub settings: Vec<(String, String)>,
 }
 
 /// The client's commands have an `-o` of their own. The others print through `console`, and get theirs here.
@@ -138,7 +140,7 @@ pub fn parse() -> Result<Invocation> {
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let own = matches.subcommand().filter(|(name, _)| has_console(name));
     let output = own.map(|(_, own)| Output::from_arg_matches(own)).transpose()?.unwrap_or_default();
-    Ok(Invocation { cli, name: matches.subcommand_name().unwrap_or_default().into(), output })
+    Ok(Invocation { cli, name: matches.subcommand_name().unwrap_or_default().into(), output, settings: added })
 }
 
 #[cfg(test)]

@@ -15,8 +15,10 @@ use serde_json::{Map, Value};
 
 const PREFIX: &str = "MUSTER_";
 const MAX_FILE_BYTES: u64 = 1 << 20;
-/// Two ways to name the cluster. The first wins on a command line, and must not do so from further away.
-const RIVALS: [&str; 2] = ["kubeconfig", "data-dir"];
+/// Pairs of which one wins on a command line, and must not do so from further away.
+const RIVALS: [[&str; 2]; 2] = [["kubeconfig", "data-dir"], ["all-namespaces", "namespace"]];
+/// Also read for `--log-level`.
+const SHORT_LOG_VARIABLE: &str = "MUSTER_LOG";
 
 struct Setting<'a> {
     flag: &'a Arg,
@@ -46,6 +48,7 @@ pub fn add(
 
     let from_environment = flags(command).filter_map(|(long, flag)| {
         let name = format!("{PREFIX}{}", long.to_uppercase().replace('-', "_"));
+        let name = if long == "log-level" && !variables.contains_key(&name) { SHORT_LOG_VARIABLE.into() } else { name };
         Some(Setting { flag, values: vec![variables.get(&name)?.clone()], source: format!("${name}") })
     });
     let mut layers = vec![Vec::from_iter(from_environment)];
@@ -77,8 +80,9 @@ fn flags(command: &Command) -> impl Iterator<Item = (&str, &Arg)> {
 
 fn clash(command: &Command, one: &Arg, other: &Arg) -> bool {
     let excludes = |one: &Arg, other: &Arg| command.get_arg_conflicts_with(one).contains(&other);
-    let is_rival = |flag: &Arg| flag.get_long().is_some_and(|long| RIVALS.contains(&long));
-    one == other || excludes(one, other) || excludes(other, one) || (is_rival(one) && is_rival(other))
+    let is_pair =
+        |pair: &[&str; 2]| [one, other].iter().all(|flag| pair.contains(&flag.get_long().unwrap_or_default()));
+    one == other || excludes(one, other) || excludes(other, one) || RIVALS.iter().any(is_pair)
 }
 
 /// Only flags, and their values, can come before it.
@@ -98,13 +102,19 @@ fn from_file<'a>(root: &Command, command: &'a Command, file: &Path) -> Result<[V
     let mut text = String::new();
     std::fs::File::open(file)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)?;
     ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is larger than {MAX_FILE_BYTES} bytes");
-    let top: Option<Map<String, Value>> = serde_saphyr::from_str(&text).context("it is not a YAML map")?;
+    // `no` is a name like any other.
+    let options = serde_saphyr::options! { strict_booleans: true };
+    let top: Option<Map<String, Value>> =
+        serde_saphyr::from_str_with_options(&text, options).context("it is not a YAML map")?;
     let find = |command: &'a Command, key: &str| flags(command).find(|(long, _)| *long == key.replace('_', "-"));
     let has = |command: &Command, key: &str| flags(command).any(|(long, _)| long == key.replace('_', "-"));
     let setting = |key: &str, value: &Value, place: &str| -> Result<Option<Setting<'a>>> {
         let values =
             value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(|value| match value {
                 Value::String(text) => Ok(text.into()),
+                Value::Number(number) if number.is_f64() => {
+                    bail!("{place} would not be read as it is written: put it in quotes")
+                }
                 Value::Bool(_) | Value::Number(_) => Ok(value.to_string().into()),
                 _ => bail!("{place} takes a text, a number, true, false, or a list of those"),
             });
@@ -119,7 +129,7 @@ fn from_file<'a>(root: &Command, command: &'a Command, file: &Path) -> Result<[V
             continue;
         };
         let named = root.find_subcommand(key).with_context(|| format!("there is no command {key}"))?;
-        for (flag, value) in section {
+        for (flag, value) in section.iter().filter(|(_, value)| !value.is_null()) {
             ensure!(has(named, flag), "`muster {key}` has no flag --{flag}");
             own.extend(setting(flag, value, &format!("{key}.{flag}"))?.filter(|_| key == command.get_name()));
         }
@@ -137,10 +147,12 @@ impl Setting<'_> {
         // Such as --dry-run, which may also name a mode.
         let is_optional = self.flag.get_num_args().is_some_and(|count| count.min_values() == 0);
         let is_switch = !self.flag.get_action().takes_values();
+        let takes_false = self.flag.get_possible_values().iter().any(|value| value.get_name() == "false");
         for value in &self.values {
             match &*value.to_string_lossy().to_lowercase() {
                 "true" | "yes" | "1" if is_optional => words.push(name.clone().into()),
-                "false" | "no" | "0" if is_switch => {}
+                "false" | "no" | "0" if takes_false => words.push(format!("{name}=false").into()),
+                "false" | "no" | "0" if is_optional => {}
                 _ if is_switch => bail!("{} must be true or false", self.source),
                 _ => words.push([format!("{name}=").into(), value.clone()].into_iter().collect()),
             }
@@ -202,6 +214,15 @@ mod tests {
     }
 
     #[test]
+    fn values_keep_their_meaning() {
+        let variables =
+            [("MUSTER_DRY_RUN", "false"), ("MUSTER_WAIT", "0"), ("MUSTER_LOG", "warn"), ("MUSTER_LOG_FORMAT", "")];
+        let line = settled("delete rc a --config FILE", &variables, "delete: {namespace: no, force: null}").unwrap();
+        assert_eq!(line, "delete --wait=false --log-level=warn --namespace=no rc a --config FILE");
+        assert_eq!(settled("get pods -n a", &[("MUSTER_ALL_NAMESPACES", "1")], "").unwrap(), "get pods -n a");
+    }
+
+    #[test]
     fn children_and_pods_take_no_settings() {
         for line in ["--supervisor 1 store --etcd http://a:1", "hello"] {
             assert_eq!(settled(line, &[("MUSTER_LISTEN", "127.0.0.1:1")], "").unwrap(), line);
@@ -216,6 +237,7 @@ mod tests {
             ("get: {nodes: 1}", "`muster get` has no flag --nodes"),
             ("nodes: [1, 2]", "takes one value"),
             ("up: {nodes: {a: 1}}", "up.nodes takes a text"),
+            ("up: {data-dir: 010}", "put it in quotes"),
             ("- a", "not a YAML map"),
         ];
         for (text, why) in slips {

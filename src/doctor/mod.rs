@@ -42,6 +42,8 @@ pub struct Args {
     /// The cluster's range of Service addresses
     #[arg(long, value_name = "CIDR", default_value = DEFAULT_SERVICE_RANGE, value_parser = parse_range)]
     service_cluster_ip_range: Ipv4Net,
+    #[command(flatten, next_help_heading = "For a server")]
+    server_ports: server::PortFlags,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -109,7 +111,8 @@ pub async fn run(args: Args) -> Result<()> {
         checks.push(network::tunnel_port());
     }
     let node_ports = [("--kubelet-port", args.kubelet_port), ("--proxy-port", args.proxy_port)];
-    let ports = node_ports.into_iter().filter(|_| is_node).chain(server::PORTS.into_iter().filter(|_| is_server));
+    let ports =
+        node_ports.into_iter().filter(|_| is_node).chain(args.server_ports.by_flag().into_iter().filter(|_| is_server));
     checks.extend(ports.map(|(flag, port)| network::port(flag, port)));
     checks.push(network::ranges(args.cluster_cidr, args.service_cluster_ip_range));
     for server in args.server.iter().flat_map(|servers| servers.split(',')) {

@@ -39,6 +39,7 @@ async fn the_exit_code_follows_the_leaders_the_nodes_and_the_workloads() {
     cluster.patch("replicationcontrollers/web", &unplaceable).await;
     once(3, |report| report["workloads"][0]["short"] == true).await;
     assert_eq!(ask(&cluster, "status -n kube-system").1, 0);
+    assert!(cluster.fails(&["muster", "status", "-n", "slip"], "").contains("not found"));
 
     cluster.stop(Signal::TERM);
     assert_eq!(cluster.run(&["muster", "status"], "").status.code(), Some(1));

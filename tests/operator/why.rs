@@ -88,6 +88,33 @@ async fn a_short_workload_and_an_empty_service_name_their_causes() {
 }
 
 #[tokio::test]
+async fn a_stalled_rollout_and_a_stuck_job_are_unwell_and_answer_only_for_their_own_pods() {
+    let cluster = support::cluster().simulated(1).start().await;
+    let (deployments, mut stray) = ("/apis/apps/v1/namespaces/default/deployments", pod("a-stray"));
+    (stray["metadata"]["labels"]["app"], stray["spec"]["nodeSelector"]) = (json!("web"), json!({"a": "b"}));
+    cluster.create("pods", &stray).await;
+    let template = &replication_controller("web", 0)["spec"]["template"];
+    let spec = json!({"progressDeadlineSeconds": 1, "selector": {"matchLabels": {"app": "web"}}, "template": template});
+    cluster.create(deployments, &json!({"metadata": {"name": "web"}, "spec": spec})).await;
+    says(&cluster, "deploy/web", &["has 1 of 1 pod Ready.\n"]).await;
+    let unplaceable = json!({"spec": {"template": {"spec": {"nodeSelector": {"a": "b"}}}}});
+    cluster.patch(&format!("{deployments}/web"), &unplaceable).await;
+    says(&cluster, "deploy/web", &["rollout is stalled", "pod/web-", "label the node"]).await;
+    assert!(!cluster.succeeds(&["muster", "why", "deploy/web"], "").contains("a-stray"));
+    assert_eq!(ask(&cluster, "status").1, 3);
+
+    stray["spec"]["restartPolicy"] = "Never".into();
+    let job = json!({"template": {"spec": stray["spec"]}});
+    let spec = json!({"schedule": "0 0 29 2 *", "jobTemplate": {"spec": job}});
+    let cron_job = json!({"metadata": {"name": "nightly"}, "spec": spec});
+    let uid = &cluster.create("/apis/batch/v1/namespaces/default/cronjobs", &cron_job).await["metadata"]["uid"];
+    let owner = json!({"apiVersion": "batch/v1", "kind": "CronJob", "name": "nightly", "uid": uid, "controller": true});
+    let run = json!({"metadata": {"name": "run", "ownerReferences": [owner]}, "spec": job});
+    cluster.create("/apis/batch/v1/namespaces/default/jobs", &run).await;
+    says(&cluster, "cronjob/nightly", &["is not well", "job.batch/run has 0 of 1 pod done", "waits for a node"]).await;
+}
+
+#[tokio::test]
 async fn a_deletion_is_traced_to_the_finalizer_that_holds_it() {
     let cluster = support::cluster().simulated(1).start().await;
     cluster.create("/api/v1/namespaces", &json!({"metadata": {"name": "old"}})).await;

@@ -145,11 +145,16 @@ pub struct Workload {
     pub uid: String,
     /// The UID of the Deployment that a ReplicaSet is part of, and so is not shown beside.
     pub part_of: String,
+    /// The UID of a Job's CronJob. Of its Jobs only the newest is shown, since that keeps an old failure for ever.
+    pub run_of: String,
+    pub created: Timestamp,
     /// For a Job, these two count completions.
     pub wanted: i64,
     pub ready: i64,
-    /// A Job that is still at work is not.
+    /// It has too few pods Ready, is stalled, or is a Job that has failed.
     pub is_short: bool,
+    /// Its rollout has passed its deadline.
+    pub is_stalled: bool,
 }
 
 impl Workload {
@@ -161,13 +166,18 @@ impl Workload {
             _ => (spec["replicas"].as_i64().unwrap_or(1), &status["readyReplicas"]),
         };
         let (ready, owner) = (ready.as_i64().unwrap_or(0), controller_of(workload));
+        let uid_of = |kind: &str| if owner["kind"] == kind { text(&owner["uid"]) } else { "" }.into();
+        let is_stalled = condition(workload, "Progressing")["status"] == "False";
         Self {
             kind,
             uid: text(&workload["metadata"]["uid"]).into(),
-            part_of: if owner["kind"] == "Deployment" { text(&owner["uid"]) } else { "" }.into(),
+            part_of: uid_of("Deployment"),
+            run_of: uid_of("CronJob"),
+            created: read(&workload["metadata"]["creationTimestamp"]),
             wanted,
             ready,
-            is_short: if kind == "Job" { holds(workload, "Failed") } else { ready < wanted },
+            is_short: if kind == "Job" { holds(workload, "Failed") } else { ready < wanted || is_stalled },
+            is_stalled,
         }
     }
 }

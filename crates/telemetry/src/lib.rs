@@ -41,10 +41,10 @@ enum LogFormat {
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct Logging {
     /// How much services log: error, warn, info, debug or trace
-    #[arg(long = "log-level", global = true, env = "MUSTER_LOG", default_value = "info", value_name = "LEVEL")]
+    #[arg(long = "log-level", global = true, default_value = "info", value_name = "LEVEL")]
     level: LevelFilter,
     /// How services write their logs
-    #[arg(long = "log-format", global = true, env = "MUSTER_LOG_FORMAT", value_enum, default_value = "text")]
+    #[arg(long = "log-format", global = true, value_enum, default_value = "text")]
     format: LogFormat,
 }
 

@@ -73,8 +73,10 @@ async function start(chosen, home) {
   const changed = () => {
     const fallback = cluster.home || home;
     if (home !== undefined && fallback && !chosen && cluster.refused.has("pods")) return void start(fallback);
-    say(link, "Live", "good");
-    main.classList.remove("stale");
+    if (cluster.isCurrent) {
+      say(link, "Live", "good");
+      main.classList.remove("stale");
+    }
     drawSoon();
   };
   while (!signal.aborted) {

@@ -12,7 +12,10 @@ export function drawEvents(cluster) {
   const events = cluster.events;
   const warnings = events.filter(([, event]) => event.isWarning).length;
   say(section.count, warnings ? `${warnings} ${warnings === 1 ? "warning" : "warnings"}` : "", "busy");
-  say(section.note, cluster.refused.get("events") ?? (events.length ? "" : "There are none."));
+  say(
+    section.note,
+    cluster.refused.get("events") ?? (events.length || !cluster.has("events") ? "" : "There are none."),
+  );
   section.show(
     events.map(([key, event]) => ({
       key,

@@ -7,10 +7,10 @@ import { get } from "./session.js";
  * @typedef {{cpuMillis: number, memory: number, pods: number}} Amounts
  * @typedef {{state: string, message: string, cordoned: boolean, allocatable: Amounts, labels: Record<string, string>}} Machine
  * @typedef {{state: string, node: string, owner: string, covers?: string, requests: Amounts}} Pod
- * @typedef {{kind: string, uid: string, partOf: string, wanted: number, ready: number, isShort: boolean}} Workload
+ * @typedef {{kind: string, uid: string, partOf: string, runOf: string, created: string, wanted: number, ready: number, isShort: boolean, isStalled: boolean}} Workload
  * @typedef {{limits: Record<string, {used: string, hard: string, percent: number}>}} Quota
  * @typedef {{time: string, version: number, isWarning: boolean, about: string, reason: string, message: string, count: number}} Happening
- * @typedef {{user?: string, home?: string, of?: string, refused?: string, whole?: boolean, changes?: [string, unknown][]}} Line
+ * @typedef {{user?: string, home?: string, resources?: string[], of?: string, refused?: string, whole?: boolean, changes?: [string, unknown][]}} Line
  */
 
 /** The server sends a line at least every five seconds. */
@@ -27,6 +27,13 @@ export class Cluster {
   #whole = new Map();
   /** @type {Map<string, Map<string, unknown>>} what this connection has sent, which is shown once it is whole */
   #arriving = new Map();
+  /** @type {Set<string> | undefined} the resources that this connection has yet to send whole, once it has named them */
+  #awaited;
+
+  /** @returns {boolean} */
+  get isCurrent() {
+    return this.#awaited?.size === 0;
+  }
 
   get nodes() {
     return /** @type {Map<string, Machine>} */ (this.#of("nodes"));
@@ -81,6 +88,7 @@ export class Cluster {
       const reader = answer.body?.pipeThrough(new TextDecoderStream()).getReader();
       let rest = "";
       this.#arriving = new Map();
+      this.#awaited = undefined;
       for (let piece = await reader?.read(); piece && !piece.done; piece = await reader?.read()) {
         clearTimeout(timer);
         timer = watch();
@@ -96,9 +104,11 @@ export class Cluster {
   }
 
   /** @param {Line} line */
-  #take({ user, home, of, refused, whole, changes = [] }) {
+  #take({ user, home, resources, of, refused, whole, changes = [] }) {
     if (user) [this.user, this.home] = [user, home ?? ""];
+    if (resources) this.#awaited = new Set(resources);
     if (!of) return;
+    if (refused || whole) this.#awaited?.delete(of);
     if (refused) {
       this.refused.set(of, refused);
       this.#whole.delete(of);

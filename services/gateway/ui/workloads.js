@@ -13,7 +13,13 @@ export function drawWorkloads(cluster) {
   const uids = new Set(all.map(([, workload]) => workload.uid));
   const parents = new Map(all.filter(([, { partOf }]) => uids.has(partOf)).map(([, { uid, partOf }]) => [uid, partOf]));
   const owned = Map.groupBy(cluster.pods.values(), ({ owner }) => parents.get(owner) ?? owner);
-  const shown = all.filter(([, { uid }]) => !parents.has(uid)).sort(([one], [other]) => byName(one, other));
+  const runs = all.map(([, workload]) => workload).filter(({ runOf }) => runOf);
+  const newest = new Map(
+    runs.sort((one, other) => byName(one.created, other.created)).map(({ runOf, uid }) => [runOf, uid]),
+  );
+  const shown = all
+    .filter(([, { uid, runOf }]) => !parents.has(uid) && (newest.get(runOf) ?? uid) === uid)
+    .sort(([one], [other]) => byName(one, other));
   const short = shown.filter(([, workload]) => workload.isShort).length;
   say(
     workloads.count,
@@ -21,7 +27,7 @@ export function drawWorkloads(cluster) {
     short ? "bad" : "good",
   );
   const hidden = cluster.refusedWorkloads;
-  const empty = shown.length ? "" : "There are none.";
+  const empty = shown.length || !cluster.isCurrent ? "" : "There are none.";
   say(workloads.note, hidden.length ? `You may not watch ${hidden.join(", ")} here.` : empty);
   workloads.show(
     shown.map(([key, workload]) => ({
@@ -39,11 +45,12 @@ export function drawWorkloads(cluster) {
  * @param {Pod[]} pods
  * @returns {HTMLElement[]}
  */
-function row(key, { kind, wanted, ready, isShort }, pods) {
+function row(key, { kind, wanted, ready, isShort, isStalled }, pods) {
   const notes = ["Lost", "Waiting", "Starting", "Failing"].flatMap((state) => {
     const count = pods.filter((pod) => pod.state === state).length;
     return count ? [`${count} ${state.toLowerCase()}`] : [];
   });
+  if (isStalled) notes.unshift("rollout stalled");
   const spares = pods.filter((pod) => pod.covers && pod.state !== "Stopping").length;
   if (spares) notes.push(`${spares} ${spares === 1 ? "spare" : "spares"}`);
   return [
@@ -60,7 +67,10 @@ function row(key, { kind, wanted, ready, isShort }, pods) {
 /** @param {Cluster} cluster */
 export function drawQuotas(cluster) {
   const all = [...cluster.quotas].sort(([one], [other]) => byName(one, other));
-  say(quotas.note, cluster.refused.get("resourcequotas") ?? (all.length ? "" : "There is none."));
+  say(
+    quotas.note,
+    cluster.refused.get("resourcequotas") ?? (all.length || !cluster.has("resourcequotas") ? "" : "There is none."),
+  );
   quotas.show(
     all.map(([key, quota]) => {
       const limits = Object.entries(quota.limits);

@@ -3,7 +3,7 @@
 //!
 //! | Line | Means |
 //! |---|---|
-//! | `{"user": NAME, "home": NAMESPACE}` | Comes first. `home` is a service account's namespace |
+//! | `{"user": NAME, "home": NAMESPACE, "resources": [...]}` | Comes first. `home` is a service account's namespace |
 //! | `{"of": RESOURCE, "changes": [[KEY, SUMMARY]], "whole": BOOL}` | A null summary is a removal. `whole` once every object has been sent |
 //! | `{"of": RESOURCE, "refused": WHY}` | The caller may not watch these |
 //! | `{}` | The connection is alive |
@@ -45,7 +45,8 @@ pub async fn open(store: &Store, caller: &Identity, namespace: &str, mut share: 
         store.watch(WatchRequest { collection: Some(collection), after_version: 0, send_initial: true })
     };
     let home = split_account_user(caller.user()).map(|(namespace, _)| namespace);
-    let (mut first, mut watches) = (format!("{}\n", json!({"user": caller.user(), "home": home})), Vec::new());
+    let (mut first, mut watches) =
+        (format!("{}\n", json!({"user": caller.user(), "home": home, "resources": resources})), Vec::new());
     for (opened, resource) in join_all(resources.iter().map(watch)).await.into_iter().zip(resources) {
         match opened {
             Ok(watch) => watches.push((resource, watch)),

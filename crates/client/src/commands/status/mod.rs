@@ -2,6 +2,7 @@
 
 mod screen;
 
+use std::collections::HashMap;
 use std::io::Write;
 use std::time::Duration;
 
@@ -101,6 +102,7 @@ struct Workload {
     wanted: i64,
     ready: i64,
     short: bool,
+    stalled: bool,
 }
 
 #[derive(Serialize)]
@@ -135,6 +137,13 @@ impl Status {
 
 impl Report {
     async fn add_objects(&mut self, api: &Api, namespace: Option<&str>) -> anyhow::Result<()> {
+        // A slip in its name must not look like health.
+        if let Some(name) = namespace
+            && let Err(error) = api.request(Method::GET, &format!("/api/v1/namespaces/{name}"), None).await
+            && error.reason == Reason::NotFound
+        {
+            return Err(error.into());
+        }
         let (nodes, workloads) = tokio::join!(nodes(api), workloads(api, namespace));
         self.nodes = self.seen("the nodes", nodes);
         for (resource, found) in workloads {
@@ -185,13 +194,33 @@ async fn nodes(api: &Api) -> Result<Vec<Node>, ApiError> {
 async fn workloads(api: &Api, namespace: Option<&str>) -> Vec<(&'static str, Result<Vec<Workload>, ApiError>)> {
     let of_kind = async |(resource, api_version, kind)| {
         let read = |workload: &Value| {
-            let summary::Workload { wanted, ready, is_short, part_of, .. } = summary::Workload::of(kind, workload);
             let [namespace, name] = ["namespace", "name"].map(|field| text(&workload["metadata"][field]).into());
-            part_of.is_empty().then_some(Workload { kind, namespace, name, wanted, ready, short: is_short })
+            Some((namespace, name, summary::Workload::of(kind, workload)))
         };
-        (resource, collect(api, &Resource::built_in(resource, api_version, kind), namespace, read).await)
+        (resource, collect(api, &Resource::built_in(resource, api_version, kind), namespace, read).await.map(current))
     };
     futures_util::future::join_all(WORKLOAD_KINDS.map(of_kind)).await
+}
+
+/// Without a Deployment's ReplicaSets, and a CronJob's earlier Jobs. Each comes with its namespace and name.
+fn current(all: Vec<(String, String, summary::Workload)>) -> Vec<Workload> {
+    let mut newest = HashMap::new();
+    for (.., run) in all.iter().filter(|(.., workload)| !workload.run_of.is_empty()) {
+        let latest = newest.entry(run.run_of.clone()).or_insert(run.created);
+        *latest = run.created.max(*latest);
+    }
+    let is_current =
+        |it: &summary::Workload| it.part_of.is_empty() && newest.get(&it.run_of).is_none_or(|time| *time == it.created);
+    let shown = |(namespace, name, it): (_, _, summary::Workload)| Workload {
+        kind: it.kind,
+        namespace,
+        name,
+        wanted: it.wanted,
+        ready: it.ready,
+        short: it.is_short,
+        stalled: it.is_stalled,
+    };
+    all.into_iter().filter(|(.., workload)| is_current(workload)).map(shown).collect()
 }
 
 async fn collect<T>(
@@ -203,4 +232,20 @@ async fn collect<T>(
     let mut found = Vec::new();
     Listing { api, resource, namespace, labels: "", fields: "" }.each(|object| found.extend(read(object))).await?;
     Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cron_jobs_failure_counts_only_until_its_next_run() {
+        let run = |name: &str, owner: &str, day: u8| {
+            let owners = json!([{"kind": "CronJob", "uid": owner, "controller": true}]);
+            let metadata = json!({"ownerReferences": owners, "creationTimestamp": format!("2026-01-0{day}T00:00:00Z")});
+            (String::new(), name.to_owned(), summary::Workload::of("Job", &json!({"metadata": metadata})))
+        };
+        let kept = current(vec![run("new", "a", 2), run("old", "a", 1), run("other", "b", 1)]);
+        assert_eq!(Vec::from_iter(kept.iter().map(|job| &*job.name)), ["new", "other"]);
+    }
 }

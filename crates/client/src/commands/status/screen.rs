@@ -107,8 +107,13 @@ fn node(Node { name, state, cordoned, message }: &Node) -> Row {
     }
 }
 
-fn workload(Workload { kind, namespace, name, wanted, ready, short }: &Workload) -> Row {
-    row(&format!("{namespace}/{name}"), !short, &format!("{ready}/{wanted}"), kind)
+fn workload(Workload { kind, namespace, name, wanted, ready, short, stalled }: &Workload) -> Row {
+    row(
+        &format!("{namespace}/{name}"),
+        !short,
+        &format!("{ready}/{wanted}"),
+        &[*kind, if *stalled { ", whose rollout is stalled" } else { "" }].concat(),
+    )
 }
 
 fn worst_few(rows: impl Iterator<Item = Row>) -> Vec<Row> {

@@ -67,6 +67,7 @@ async fn explain(inquiry: Inquiry<'_>, resource: &Resource, object: &Value) -> a
     Ok(match (api_version, kind, workload) {
         _ if is_deleting(object) => deletion::explain(inquiry, resource, object).await?,
         (_, _, Some((.., kind))) => workload::explain(inquiry, kind, resource, object).await?,
+        ("batch/v1", "CronJob", _) => workload::explain_cron_job(inquiry, object).await?,
         ("v1", "Pod", _) => pod::explain(inquiry, object).await,
         ("v1", "Node", _) => node::judge(object, &inquiry.events_of(object).await),
         ("v1", "Service", _) => service::explain(inquiry, object).await?,

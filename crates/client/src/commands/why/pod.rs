@@ -23,7 +23,8 @@ fn judge(pod: &Value, events: &[Value]) -> Finding {
     let all = lists.iter().flat_map(|(specs, statuses)| items(&status[statuses]).iter().map(move |it| (specs, it)));
     let containers = Vec::from_iter(all.filter_map(|(specs, status)| {
         let spec = items(&pod["spec"][specs]).iter().find(|spec| spec["name"] == status["name"])?;
-        Container { pod: name, spec, status }.judge(events)
+        let is_init = *specs == "initContainers" && spec["restartPolicy"].is_null();
+        Container { metadata: &pod["metadata"], spec, status, is_init }.judge(events)
     }));
     let disruption = holds(pod, DISRUPTION_TARGET).then(|| from_condition(condition(pod, DISRUPTION_TARGET)));
     match text(&status["phase"]) {
@@ -66,9 +67,20 @@ fn judge(pod: &Value, events: &[Value]) -> Finding {
 
 #[derive(Clone, Copy)]
 struct Container<'a> {
-    pod: &'a str,
+    /// The pod's.
+    metadata: &'a Value,
+    /// Not set for a sidecar.
+    is_init: bool,
     spec: &'a Value,
     status: &'a Value,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Run {
+    Latest,
+    Previous,
+    /// The previous one, of a container that a probe has failed.
+    Stopped,
 }
 
 impl Container<'_> {
@@ -84,8 +96,9 @@ impl Container<'_> {
         });
         let mut finding = match (text(&waiting["reason"]), text(&waiting["message"])) {
             ("", _) if state["terminated"]["exitCode"] == 0 && restarts == 0 => return None,
-            ("", _) if !state["terminated"].is_null() => {
-                return Some(self.ending(&format!("The container {name}"), &state["terminated"], "").because(said));
+            ("", _) if !state["terminated"].is_null() => self.ending(&state["terminated"], Run::Latest),
+            ("", _) if self.is_init => {
+                Finding::wrong("Initializing", format!("The others wait for the init container {name} to finish"))
             }
             ("", _) if self.status["ready"] != true => {
                 Finding::wrong("NotReady", format!("The container {name} runs, but is not ready"))
@@ -103,14 +116,22 @@ impl Container<'_> {
             finding = finding
                 .because([Finding::wrong("Restarted", history.replacen(&format!("The container {name}"), "It", 1))]);
         }
-        Some(finding.because(said).because((!last.is_null()).then(|| self.ending("Its last run", last, " --previous"))))
+        let was_stopped = said.iter().any(|event| event.reason == "Killing" && event.message.contains(" probe"));
+        let last = (!last.is_null()).then(|| self.ending(last, if was_stopped { Run::Stopped } else { Run::Previous }));
+        Some(finding.because(said).because(last))
     }
 
-    fn ending(self, subject: &str, end: &Value, log_flag: &str) -> Finding {
+    fn ending(self, end: &Value, run: Run) -> Finding {
+        let [name, pod, namespace] =
+            [&self.spec["name"], &self.metadata["name"], &self.metadata["namespace"]].map(text);
+        let (subject, flag) = match run {
+            Run::Latest => (format!("The container {name}"), ""),
+            Run::Previous | Run::Stopped => ("Its last run".into(), " --previous"),
+        };
         let (reason, code) = (text(&end["reason"]), end["exitCode"].as_i64().unwrap_or(0));
         let when = end["finishedAt"].as_str().map(|time| format!(" at {time}")).unwrap_or_default();
         let words = end["message"].as_str().map(|message| format!(": {}", message.trim_end())).unwrap_or_default();
-        let read = format!("See its output with `muster logs {} -c {}{log_flag}`", self.pod, text(&self.spec["name"]));
+        let read = format!("See its output with `muster logs {pod} -n {namespace} -c {name}{flag}`");
         match (reason, code, self.spec["resources"]["limits"]["memory"].as_str()) {
             ("OOMKilled", _, Some(limit)) => {
                 Finding::wrong(reason, format!("{subject} ran out of memory{when}, with a limit of {limit}"))
@@ -120,7 +141,12 @@ impl Container<'_> {
                 Finding::wrong(reason, format!("{subject} was killed{when}, since the node ran out of memory"))
                     .remedy("Give it a memory request that covers what it uses")
             }
-            (_, 0, _) if !log_flag.is_empty() => Finding::wrong(
+            (_, 0 | 137 | 143, _) if run == Run::Stopped => {
+                Finding::wrong(reason, format!("{subject} was stopped{when}, and exited with code {code}"))
+                    .remedy(format!("Mend what the probe tests, or give it more time. {read}"))
+            }
+            (_, 0, _) if run == Run::Latest => Finding::fine(reason, format!("{subject} has finished{when}")),
+            (_, 0, _) => Finding::wrong(
                 reason,
                 format!("{subject} exited with code 0{when}, and the pod's restartPolicy starts it again"),
             )
@@ -169,5 +195,23 @@ mod tests {
         };
         let shown = explained(json!({"name": "c", "state": {"running": {}}}), &[event("cc"), event("c")]);
         assert!(shown.contains("probe of c ") && !shown.contains("probe of cc"), "{shown}");
+    }
+
+    #[test]
+    fn a_clean_exit_after_a_failed_probe_is_blamed_on_the_probe() {
+        let last = json!({"terminated": {"reason": "Completed", "exitCode": 0}});
+        let status = json!({"name": "c", "restartCount": 1, "state": {"running": {}}, "lastState": last});
+        let subject = json!({"fieldPath": "spec.containers{c}"});
+        let event =
+            json!({"reason": "Killing", "message": "Container c failed liveness probe", "involvedObject": subject});
+        assert!(explained(status.clone(), &[event]).contains("Mend what the probe tests"));
+        assert!(explained(status, &[]).contains("belongs in a Job"));
+    }
+
+    #[test]
+    fn a_container_that_succeeded_at_last_shows_its_earlier_failure() {
+        let [state, last] = [0, 3].map(|code| json!({"terminated": {"exitCode": code}}));
+        let shown = explained(json!({"name": "c", "restartCount": 1, "state": state, "lastState": last}), &[]);
+        assert!(shown.contains("has finished") && shown.contains("last run exited with code 3"), "{shown}");
     }
 }

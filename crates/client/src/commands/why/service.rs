@@ -40,7 +40,9 @@ pub async fn explain(inquiry: Inquiry<'_>, service: &Value) -> Result<Finding, A
     let selector = Labels::deserialize(&spec["selector"]).unwrap_or_default();
     if selector.is_empty() {
         let manual = Finding::wrong("NoSelector", "It has no selector, so it follows no pods");
-        return Ok(finding.because([manual.remedy("Give it a selector, or write Endpoints of the same name")]));
+        return Ok(finding
+            .because([manual
+                .remedy("Give it a selector, or list ready addresses for its ports in Endpoints of the same name")]));
     }
     let mut survey = Survey {
         service,
