@@ -73,15 +73,13 @@ async fn the_commands_of_the_readme_and_the_grpc_page_work() {
     isolated("the_commands_of_the_readme_and_the_grpc_page_work", async {
         // Cargo finds the checkout from a folder inside it, and the cluster's files stay out of the way.
         let folder = Path::new(ROOT).join("target/manual");
-        fs::create_dir_all(&folder).unwrap();
+        fs::create_dir_all(folder.join(".cargo")).unwrap();
+        fs::write(folder.join(".cargo/config.toml"), include_str!("../.ci/unoptimized.toml")).unwrap();
         let _ = fs::remove_dir_all(folder.join(".muster"));
         let _ = std::os::unix::fs::symlink("../../examples", folder.join("examples"));
         let shell = |script: &str| {
             let mut bash = Command::new("bash");
             bash.args(["-euo", "pipefail", "-c", script]).current_dir(&folder).env_remove("KUBECONFIG");
-            // Optimizing would take three times as long.
-            let profile = [("OPT_LEVEL", "0"), ("LTO", "off"), ("CODEGEN_UNITS", "256")];
-            bash.envs(profile.map(|(name, value)| (format!("CARGO_PROFILE_RELEASE_{name}"), value)));
             bash.env("CARGO_TARGET_DIR", "target").env("CARGO_NET_OFFLINE", "true").env("KUBECACHEDIR", "cache");
             bash
         };
