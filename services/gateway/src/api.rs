@@ -113,15 +113,16 @@ impl Api {
         head: &Parts,
         body: impl RequestBody,
     ) -> Result<Response, ApiError> {
-        if let Some(asset) = overview::asset(head.uri.path()) {
-            return only(Method::GET, head).map(|()| asset);
-        }
-        let route = route::parse(head.uri.path());
-        let caller = match (&route, caller) {
-            (Some(Route::Liveness), _) => return Ok(healthy(head, &["ping"])),
-            (Some(Route::Readiness), _) => return Ok(self.readiness(head).await),
-            (_, None) => return Err(ApiError::new(Reason::Unauthorized, "Unauthorized")),
-            (_, Some(caller)) => caller,
+        let (asset, route) = (overview::asset(head.uri.path()), route::parse(head.uri.path()));
+        let is_public = asset.is_some() || matches!(route, Some(Route::Liveness | Route::Readiness));
+        let Some(caller) = caller.filter(|_| !is_public) else {
+            body::discard(body).await;
+            return match (asset, route) {
+                (Some(asset), _) => only(Method::GET, head).map(|()| asset),
+                (_, Some(Route::Liveness)) => Ok(healthy(head, &["ping"])),
+                (_, Some(Route::Readiness)) => Ok(self.readiness(head).await),
+                _ => Err(ApiError::new(Reason::Unauthorized, "Unauthorized")),
+            };
         };
         // Read before anything is refused: a client that is still sending would see a reset, and not the refusal.
         let (body, _reserved) = body::read(body, self.bodies.share(caller.user())).await?;
@@ -270,6 +271,20 @@ mod tests {
         }
         for path in ["/version", "/api", "/openapi/v3", "/api/v1/pods", "/api/v1/namespaces/a/pods/b/log", "/nothing"] {
             assert_eq!(ask(&api, None, Request::get(path)).await.0, 401, "{path}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_stranger_may_finish_sending_before_the_answer() {
+        let api = cut_off().await;
+        for (path, code) in [("/api/v1/namespaces", 401), ("/ui/", 405), ("/livez", 200)] {
+            let mut sent = 0;
+            let pieces = futures_util::stream::iter((0..3).map(|_| {
+                sent += 1;
+                Ok::<_, std::convert::Infallible>(hyper::body::Frame::data(Bytes::from_static(b"piece")))
+            }));
+            let request = Request::post(path).body(http_body_util::StreamBody::new(pieces)).unwrap();
+            assert_eq!((api.answer(None, request).await.status().as_u16(), sent), (code, 3));
         }
     }
 

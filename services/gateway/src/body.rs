@@ -26,6 +26,8 @@ const MAX_TOTAL_BYTES: usize = 64 * 1024 * 1024;
 /// The sender of more than this may see a reset instead of the refusal.
 const MAX_DISCARDED_BYTES: usize = 256 * 1024 * 1024;
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// Short, since anyone can send such a body.
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
 /// A larger YAML or protobuf body takes long enough to convert that other requests would notice.
 const MAX_INLINE_CONVERSION_BYTES: usize = 64 * 1024;
 
@@ -65,6 +67,19 @@ pub async fn read(body: impl RequestBody, share: Share) -> Result<(Bytes, Share)
     let ended = timeout(READ_TIMEOUT, reading).await.unwrap_or_else(late);
     let (bytes, share) = outcome?;
     ended.map(|()| (bytes.into(), share))
+}
+
+/// Lets the sender finish, so that it hears an answer that needs no body, and not a reset. Nothing is kept.
+pub async fn discard(body: impl RequestBody) {
+    let (mut body, mut received) = (pin!(body), 0);
+    let reading = async {
+        while received <= MAX_BYTES
+            && let Some(Ok(frame)) = body.frame().await
+        {
+            received += frame.data_ref().map_or(0, Bytes::len);
+        }
+    };
+    let _ = timeout(DISCARD_TIMEOUT, reading).await;
 }
 
 fn too_large() -> ApiError {

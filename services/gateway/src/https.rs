@@ -83,14 +83,17 @@ fn protocols() -> Builder<TokioExecutor> {
 
 async fn converse(connection: Connection, place: Arc<Place>, shared: Arc<(Builder<TokioExecutor>, Api)>) {
     let for_requests = (shared.clone(), place.clone(), connection.peer().cloned());
-    let service = service_fn(move |request: http::Request<_>| {
+    let service = service_fn(move |request: http::Request<hyper::body::Incoming>| {
         let (shared, place, mut caller) = for_requests.clone();
         // Boxed, so that an idle connection does not hold room for the largest handler.
         Box::pin(async move {
             if caller.is_none() {
                 match shared.1.token_holder(request.headers()).await {
                     Ok(holder) => caller = holder.inspect(|_| place.promote()),
-                    Err(error) => return Ok(reply::failure(&error)),
+                    Err(error) => {
+                        crate::body::discard(request.into_body()).await;
+                        return Ok(reply::failure(&error));
+                    }
                 }
             }
             Ok::<_, Infallible>(shared.1.answer(caller, request).await)
