@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use muster_testkit::{Signal, isolated, signal};
+use muster_testkit::{Signal, eventually, isolated, signal};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const README: &str = include_str!("../README.md");
@@ -89,6 +89,8 @@ async fn the_commands_of_the_readme_and_the_grpc_page_work() {
         let said = Vec::from_iter(lines.by_ref().take_while(|line| !line.starts_with("Ctrl-C")));
         assert!(said.iter().any(|line| line.starts_with("pod/web-") && line.ends_with("(3/3)")), "{said:#?}");
 
+        // The controller counts its pods a moment after they are Ready.
+        eventually("health", async || xtask::output(&mut shell("target/release/muster status"))).await;
         let tests = blocks.next().unwrap().trim();
         assert!(include_str!("../.ci/run").contains(&format!("  {tests} ||")), "CI should run `{tests}` itself");
         for script in [String::from_iter(blocks), shell_blocks(include_str!("../docs/grpc.md")).collect()] {
