@@ -48,6 +48,17 @@ impl Browser {
         Self { client, _driver: driver }
     }
 
+    /// Returns once the page's scripts have run. A browser that has just started may drop requests while its view of the
+    /// network settles, and a person would then reload.
+    pub async fn open(&self, url: &str) {
+        let load = async || {
+            self.client.goto("about:blank").await?;
+            self.client.goto(url).await?;
+            self.client.execute("return import(new URL('app.js', location.href)).then(() => true)", Vec::new()).await
+        };
+        eventually(url, load).await;
+    }
+
     pub async fn eval(&self, expression: &str) -> Value {
         self.client.execute(&format!("return {expression}"), Vec::new()).await.unwrap()
     }

@@ -85,7 +85,7 @@ async fn a_person_sees_a_node_die_and_its_spares_take_over() {
             cluster.create("replicationcontrollers", &workload).await;
         }
         let ((_ui, link, _), browser) = (both_links(&cluster).await, Browser::desktop().await);
-        browser.client.goto(&link).await.unwrap();
+        browser.open(&link).await;
         browser.shows("#workloads", &["8 / 8 ready", "4 / 4 ready"]).await;
         browser.shows("#nodes", &["4 of 4 Ready", "In use:"]).await;
         browser.shows("#quotas", &["default/team", "12 / 20"]).await;
@@ -130,7 +130,7 @@ async fn a_viewer_signs_in_on_a_phone_and_sees_only_their_own_as_text() {
         let kubeconfig = std::fs::read_to_string(cluster.dir().join("kubeconfig")).unwrap();
         let gateway = kubeconfig.split('"').find(|part| part.starts_with("https://")).unwrap();
         let browser = Browser::phone().await;
-        browser.client.goto(&format!("{gateway}/ui")).await.unwrap();
+        browser.open(&format!("{gateway}/ui")).await;
         browser.shows("#sign-in", &["Sign in"]).await;
         browser.press(&format!("a.b.c{ENTER}")).await;
         browser.shows("#refusal", &["wrong"]).await;
@@ -150,7 +150,7 @@ async fn a_viewer_signs_in_on_a_phone_and_sees_only_their_own_as_text() {
         assert_eq!(browser.eval("sessionStorage.length").await, 0);
 
         let (_ui, link) = muster_ui(&cluster, "");
-        browser.client.goto(&link).await.unwrap();
+        browser.open(&link).await;
         browser.shows("body", &["2 of 2 Ready", "kube-system/foreign"]).await;
         assert_eq!(browser.eval("document.documentElement.scrollWidth").await, 375);
         browser.photograph("phone").await;
@@ -169,7 +169,7 @@ async fn of_a_thousand_nodes_the_unwell_come_first_and_the_keyboard_reaches_any(
         cluster.store(&Identity::administrator()).write(&Vec::from_iter((1..=997).map(node))).await;
         let browser = Browser::desktop().await;
         let (_ui, link) = muster_ui(&cluster, "");
-        browser.client.goto(&link).await.unwrap();
+        browser.open(&link).await;
         browser.shows("#nodes", &["3 of 1000 Ready", "Show more (976 left)"]).await;
         browser.photograph("thousand").await;
         assert!(browser.text("#nodes li:first-child").await.starts_with("without-kubelet-1\n"));
